@@ -1,0 +1,1 @@
+"""Check, freeze and guard fine-tuning data for mlx_lm.lora."""

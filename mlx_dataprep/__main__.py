@@ -1,0 +1,3 @@
+from mlx_dataprep.cli.app import main
+
+main()

@@ -1,0 +1,77 @@
+"""Results go to stdout; progress and notes go to stderr."""
+
+import json
+import os
+import sys
+import time
+
+from mlx_dataprep.findings import size_text
+from mlx_dataprep.progress import Progress
+from mlx_dataprep.reports.text import printable
+
+PASSED, FAILED, COULD_NOT_RUN, TRAINER_FAILED = range(4)
+
+
+def use_colour() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def say(text: str = "") -> None:
+    """A result. Whatever a terminal would obey is escaped."""
+    show(printable(text))
+
+
+def show(text: str) -> None:
+    """A result that a report has already made safe, and perhaps coloured."""
+    sys.stdout.write(text + "\n")
+    sys.stdout.flush()
+
+
+def say_json(value: object) -> None:
+    show(json.dumps(value, indent=2, allow_nan=False))
+
+
+def note(text: str) -> None:
+    sys.stderr.write(printable(text) + "\n")
+    sys.stderr.flush()
+
+
+class StderrProgress(Progress):
+    """One line redrawn on a terminal, a line every few seconds in a log, and nothing for quick work."""
+
+    def __init__(self) -> None:
+        self._live = sys.stderr.isatty()
+        self._label, self._total, self._done = "", 0, 0
+        self._due = 0.0
+        self._drawn = False
+
+    def start(self, label: str, total: int | None = None) -> None:
+        self.finish()
+        self._label, self._total, self._done = label, total or 0, 0
+        self._due = time.monotonic() + (0.3 if self._live else 2)
+        if self._live and total is None:
+            self._draw(f"{label}...")
+
+    def advance(self, amount: int) -> None:
+        self._done += amount
+        if time.monotonic() >= self._due:
+            self._due = time.monotonic() + (0.1 if self._live else 5)
+            share = f" of {size_text(self._total)} ({min(self._done / self._total, 1):.0%})" if self._total else ""
+            self._draw(f"{self._label}: {size_text(self._done)}{share}")
+
+    def finish(self) -> None:
+        if self._drawn:
+            self._draw("")
+            self._drawn = False
+
+    def note(self, message: str) -> None:
+        self.finish()
+        note(message)
+
+    def _draw(self, text: str) -> None:
+        sys.stderr.write(f"\r\x1b[K{printable(text)}" if self._live else printable(text) + "\n")
+        sys.stderr.flush()
+        self._drawn = self._live
+
+
+progress = StderrProgress()

@@ -1,0 +1,1 @@
+"""Token bins, Megatron datasets and parquet."""

@@ -1,0 +1,1 @@
+"""Raw rows of any shape, turned into the rows that mlx-lm reads."""

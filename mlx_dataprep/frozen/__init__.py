@@ -1,0 +1,1 @@
+"""Frozen copies: writing, manifest and verification."""

@@ -1,0 +1,1 @@
+"""A model's files, tokenizer, rendering and trained spans."""

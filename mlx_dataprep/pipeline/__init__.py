@@ -1,0 +1,1 @@
+"""The one way through the data: read, parse, render, judge."""

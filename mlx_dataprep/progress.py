@@ -1,0 +1,20 @@
+"""How long work reports on itself without printing."""
+
+
+class Progress:
+    """Silent. The command line passes a subclass that writes to stderr."""
+
+    def start(self, label: str, total: int | None = None) -> None:
+        """Begin a step of `total` bytes, or of unknown size. This ends the step before it."""
+
+    def advance(self, amount: int) -> None:
+        """Count more bytes of the current step as done."""
+
+    def finish(self) -> None:
+        """End the current step."""
+
+    def note(self, message: str) -> None:
+        """Tell the user something that is no result."""
+
+
+SILENT = Progress()

@@ -1,0 +1,1 @@
+"""Flags and recipes, merged into one typed value."""

@@ -1,0 +1,1 @@
+"""Files and Hub datasets, read as located raw rows."""

@@ -1,0 +1,155 @@
+"""Results appear whole or not at all.
+
+Work goes to a hidden sibling of the target and is renamed into place. A lock, which the system releases when its
+holder dies, keeps two runs off one target, so a sibling found under the lock is a dead run's and can go.
+"""
+
+import errno
+import fcntl
+import os
+import shutil
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from mlx_dataprep.errors import OutputError
+
+_WAYS_FORWARD = {
+    errno.ENOSPC: "Free some space or choose another disk.",
+    errno.EDQUOT: "Free some space or choose another disk.",
+    errno.EFBIG: "Choose a disk that allows larger files.",
+}
+
+
+@contextmanager
+def writing(target: Path) -> Iterator[None]:
+    """Turn the system's refusal into a message that names the target."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        advice = _WAYS_FORWARD.get(error.errno or 0, "Choose a place that you can write to.")
+        raise OutputError(f"Cannot write {target}: {error.strerror or error}. {advice}") from None
+
+
+def refuse_inputs(target: Path, inputs: Iterable[Path | str]) -> None:
+    """Never write over an input, or over a folder that holds one."""
+    real = target.resolve()
+    for source in map(Path, inputs):
+        if source.exists() and target.exists() and (source.samefile(target) or real in source.resolve().parents):
+            raise OutputError(f"{target} would replace the input {source}. Choose another output.")
+
+
+@contextmanager
+def locked(target: Path) -> Iterator[None]:
+    path = target.with_name(f".{target.name}.lock")
+    while True:
+        with writing(target):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            handle = os.open(path, os.O_CREAT | os.O_RDWR, 0o644)
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(handle)
+            raise OutputError(f"Another run is writing {target}. Wait for it, or choose another output.") from None
+        # The previous holder may have removed the file between our open and our lock.
+        with suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(handle), path.stat()):
+                break
+        os.close(handle)
+    try:
+        yield
+    finally:
+        path.unlink(missing_ok=True)
+        os.close(handle)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or a folder of ours, read-only or not."""
+    if path.is_dir() and not path.is_symlink():
+        for folder, _, _ in os.walk(path):
+            os.chmod(folder, stat.S_IRWXU)
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def _draft(target: Path) -> Iterator[Path]:
+    target = Path(os.path.abspath(target))
+    if not target.name:
+        raise OutputError(f"Cannot write {target}. Choose another output.")
+    draft = target.with_name(f".{target.name}.partial")
+    with locked(target), writing(target):
+        remove(draft)
+        try:
+            yield draft
+        finally:
+            remove(draft)
+
+
+def _sync(path: Path) -> None:
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)
+
+
+@contextmanager
+def atomic_file(target: Path) -> Iterator[Path]:
+    """Yield a path to write. It replaces `target` if the block ends without an error."""
+    if target.is_dir():
+        raise OutputError(f"{target} is a folder. Name a file.")
+    if target.exists() and not target.is_file():
+        with writing(target):
+            yield target  # a pipe or a device cannot be replaced
+        return
+    with _draft(target) as draft:
+        yield draft
+        _sync(draft)
+        draft.replace(target)
+
+
+@contextmanager
+def atomic_folder(
+    target: Path, *, read_only: bool = False, same: Callable[[Path], bool] | None = None
+) -> Iterator[Path]:
+    """Yield a folder to fill. It becomes `target`, which must be absent, empty, or hold the same result.
+
+    `same(draft)` says whether an existing target is the same result; the default compares every file.
+    """
+    if target.exists() and not target.is_dir():
+        raise OutputError(f"{target} is a file. Name a folder.")
+    target = target.resolve() if target.is_symlink() else target
+    with _draft(target) as draft:
+        draft.mkdir()
+        yield draft
+        if target.exists() and (present := {path.name for path in target.iterdir() if not is_litter(path.name)}):
+            if not (same(draft) if same else _same_files(draft, target, present)):
+                raise OutputError(f"{target} already holds something different. Choose another folder, or remove it.")
+        else:
+            for path in draft.iterdir():
+                _sync(path)
+                if read_only:
+                    path.chmod(0o444)
+            for litter in target.iterdir() if target.exists() else ():
+                litter.unlink()
+            draft.replace(target)
+        # macOS refuses to rename a read-only folder, so this comes last.
+        if read_only:
+            target.chmod(0o555)
+
+
+def is_litter(name: str) -> bool:
+    """Files that macOS adds to any folder."""
+    return name == ".DS_Store" or name.startswith("._")
+
+
+def _same_files(draft: Path, target: Path, present: set[str]) -> bool:
+    import filecmp
+
+    names = {path.name for path in draft.iterdir()}
+    return names == present and all(filecmp.cmp(draft / name, target / name, shallow=False) for name in names)

@@ -1,0 +1,90 @@
+"""A bounded store of results. A damaged or unwritable cache costs time, never a result."""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import xxhash
+
+from mlx_dataprep.version import installed
+
+T = TypeVar("T")
+DEFAULT_BYTES = 2**30
+_PACKAGES = ("mlx", "mlx-lm", "transformers", "tokenizers", "jinja2", "fastokens", "tokie")
+_SUM_BYTES = 16
+
+
+def cache_home() -> Path:
+    if named := os.environ.get("MLX_DATAPREP_CACHE"):
+        return Path(named)
+    default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(default), "mlx-dataprep")
+
+
+@cache
+def _software() -> bytes:
+    """The code itself is hashed, since installs from git share one version number."""
+    digest = xxhash.xxh3_128(repr([sys.version, *map(installed, _PACKAGES)]).encode())
+    for path in sorted(Path(__file__).parent.parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.digest()
+
+
+@dataclass(frozen=True)
+class Cache:
+    """Keys are plain values whose `repr` is stable. The software's versions are part of every key."""
+
+    folder: Path | None = None
+    limit: int = DEFAULT_BYTES
+
+    @classmethod
+    def open(cls, enabled: bool, limit: int = DEFAULT_BYTES) -> "Cache":
+        return cls(cache_home() / "results" if enabled else None, limit)
+
+    def _path(self, key: object) -> Path | None:
+        return self.folder and self.folder / xxhash.xxh3_128_hexdigest(_software() + ascii(key).encode())
+
+    def has(self, key: object) -> bool:
+        path = self._path(key)
+        return path is not None and os.path.exists(path)
+
+    def get(self, key: object, kind: type[T]) -> T | None:
+        if path := self._path(key):
+            with suppress(OSError, msgspec.MsgspecError):
+                data = path.read_bytes()
+                if data[:_SUM_BYTES] == xxhash.xxh3_128_digest(path.name.encode() + data[_SUM_BYTES:]):
+                    os.utime(path)
+                    return msgspec.msgpack.decode(data[_SUM_BYTES:], type=kind)
+        return None
+
+    def put(self, key: object, value: object) -> None:
+        # A torn write fails its checksum, so no lock or rename is needed.
+        if path := self._path(key):
+            with suppress(OSError, UnicodeError):
+                data = msgspec.msgpack.encode(value)
+                path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                path.write_bytes(xxhash.xxh3_128_digest(path.name.encode() + data) + data)
+
+    def fetch(self, key: object, kind: type[T], compute: Callable[[], T]) -> T:
+        value = self.get(key, kind)
+        if value is None:
+            value = compute()
+            self.put(key, value)
+        return value
+
+    def trim(self) -> None:
+        """Remove the least recently used entries beyond the limit."""
+        if self.folder:
+            with suppress(OSError):
+                entries = [(entry.stat(), entry.path) for entry in os.scandir(self.folder)]
+                total = 0
+                for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
+                    total += status.st_size
+                    if total > self.limit:
+                        os.unlink(path)

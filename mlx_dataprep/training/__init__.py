@@ -1,0 +1,1 @@
+"""Launching and guarding mlx-lm's trainer."""

@@ -1,0 +1,146 @@
+"""Builders that many tests share: rows, files, a tiny trainable model, and the command line."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+TEMPLATES = Path(__file__).parent / "templates"
+COMMAND = [sys.executable, "-m", "mlx_dataprep"]
+CONTROL_TOKENS = ["<|pad|>", "<|bos|>", "<|eos|>", "<|open|>", "<|close|>", "<|user|>"]
+WORDS = [
+    "amber",
+    "birch",
+    "cedar",
+    "delta",
+    "ember",
+    "fjord",
+    "grove",
+    "heron",
+    "inlet",
+    "jade",
+    "kelp",
+    "lotus",
+    "marsh",
+    "north",
+    "otter",
+    "pearl",
+    "quartz",
+    "reed",
+    "slate",
+    "tide",
+    "umber",
+    "vale",
+    "wren",
+    "yarrow",
+    "zinc",
+]
+
+
+def words(count, seed=0):
+    return " ".join(random.Random(seed).choices(WORDS, k=count))
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content, **extra):
+    return {"role": "assistant", "content": content, **extra}
+
+
+def system(content):
+    return {"role": "system", "content": content}
+
+
+def chat(*texts):
+    """A row whose texts alternate between the user and the assistant."""
+    return {"messages": [(assistant if index % 2 else user)(text) for index, text in enumerate(texts)]}
+
+
+def chats(count, start=0):
+    """Distinct, sound rows."""
+    return [chat(f"{n} {words(4, n)}?", f"{words(3 + n % 5, -n - 1)}.") for n in range(start, start + count)]
+
+
+def write_jsonl(path, rows):
+    """Rows given as bytes are written as they are."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lines = (row if isinstance(row, bytes) else json.dumps(row, ensure_ascii=False).encode() for row in rows)
+    path.write_bytes(b"".join(line + b"\n" for line in lines))
+    return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def write_data(folder, **splits):
+    for name, rows in splits.items():
+        write_jsonl(folder / f"{name}.jsonl", rows)
+    return folder
+
+
+def cli(*arguments, env=None, **options):
+    """Run the real command in a child process."""
+    command = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, encoding="utf-8", env=os.environ | (env or {}), **options)
+
+
+@cache
+def _tokenizer_json():
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=448, special_tokens=CONTROL_TOKENS, initial_alphabet=alphabet, show_progress=False
+    )
+    corpus = [words(200, seed) for seed in range(20)] + ["user", "assistant", "system", "\n\n"] * 200
+    tokenizer.train_from_iterator(corpus, trainer)
+    return tokenizer.to_str()
+
+
+def build_model(folder, template="plain", *, stops=("<|close|>",), plain_tokens=(), add_bos=False, **config):
+    """A two-layer model with random weights and a 448-token byte-level vocabulary, which trains in seconds.
+
+    `template` names a file in tests/templates, or is a template's text, or None.
+    """
+    import mlx.core as mx
+    from mlx.utils import tree_flatten
+    from mlx_lm.models import llama
+    from tokenizers import Tokenizer, processors
+
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer = Tokenizer.from_str(_tokenizer_json())
+    tokenizer.add_tokens(list(plain_tokens))
+    if add_bos:
+        tokenizer.post_processor = processors.TemplateProcessing(single="<|bos|> $A", special_tokens=[("<|bos|>", 1)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    described = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<|bos|>", "eos_token": "<|eos|>"}
+    if template:
+        described["chat_template"] = template if "{" in template else (TEMPLATES / f"{template}.jinja").read_text()
+    (folder / "tokenizer_config.json").write_text(json.dumps(described))
+    config = {
+        "model_type": "llama",
+        "vocab_size": tokenizer.get_vocab_size(),
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 4096,
+        "tie_word_embeddings": False,
+        "eos_token_id": [tokenizer.token_to_id(token) for token in ("<|eos|>", *stops)],
+    } | config
+    (folder / "config.json").write_text(json.dumps(config))
+    mx.random.seed(0)
+    weights = tree_flatten(llama.Model(llama.ModelArgs.from_dict(config)).parameters())
+    mx.save_safetensors(str(folder / "model.safetensors"), dict(weights))
+    return folder
