@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from mlx_dataprep.errors import UsageError
+
 
 @dataclass(frozen=True)
 class DatasetSpec:
@@ -18,3 +20,21 @@ class DatasetSpec:
     hub_config: str | None = None
     revision: str | None = None
     data_files: tuple[str, ...] = ()
+    load_options: dict[str, Any] = field(default_factory=dict)  # more for `datasets.load_dataset`, such as streaming
+
+
+def parse_mapping(pairs: tuple[str, ...]) -> dict[str, str]:
+    """The values of --map. An empty column means that the field is not read."""
+    mapping: dict[str, str] = {}
+    for pair in pairs:
+        name, equals, column = (part.strip() for part in pair.partition("="))
+        if not name or not equals:
+            raise UsageError(f"--map takes FIELD=COLUMN, such as output=answer, not {pair!r}.")
+        if mapping.setdefault(name.lower(), column) != column:
+            raise UsageError(f"--map gives {name!r} two columns. Keep one.")
+    return mapping
+
+
+def fold(name: str) -> str:
+    """A column's name without what people vary: case, and spaces around or inside it."""
+    return "_".join(name.lower().replace("-", " ").split())

@@ -1,0 +1,211 @@
+"""The sources that flags or a recipe name: Axolotl's `datasets:` and mlx-lm's `hf_dataset:`."""
+
+import glob
+import math
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from mlx_dataprep.errors import closest
+from mlx_dataprep.findings import Fault, quoted
+from mlx_dataprep.settings.dataset import DatasetSpec, parse_mapping
+from mlx_dataprep.settings.merge import Settings
+from mlx_dataprep.settings.options import Options
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and bool(value) and "\0" not in value
+
+
+def _are_names(value: Any) -> bool:
+    return all(map(_is_text, value if isinstance(value, list) else [value]))
+
+
+def _mapping_of(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, dict) and all(_is_text(key) and test(item) for key, item in value.items())
+
+
+Expected = tuple[Callable[[Any], bool], str]
+_TEXT: Expected = (_is_text, "text")
+_NAMES: Expected = (_are_names, "a name or a list of names")
+_SWITCH: Expected = (lambda value: isinstance(value, bool), "true or false")
+_COLUMNS: Expected = (_mapping_of(lambda value: isinstance(value, str)), "a mapping such as {role: from}")
+_EACH_TURN: Expected = (lambda value: value == "turn", "'turn': the stop token of each trained turn is trained")
+
+# Axolotl's keys that name a column, and the field that each one fills.
+_FIELD_KEYS = {
+    **{f"field_{name}": name for name in ("messages", "tools", "system", "instruction", "input", "output")},
+    **{f"field_{name}": name for name in ("prompt", "chosen", "rejected", "completion", "label")},
+    **{"field": "text", "text_column": "text", "field_thinking": "reasoning_content"},
+    **{"message_field_role": "role", "message_field_content": "content", "message_field_training": "weight"},
+    **{"field_human": "user", "field_model": "assistant"},
+}
+_FORMAT_KEYS = ("system_prompt", "no_input_format", "format")
+_FORMAT_KEYS += tuple(f"{name}_format" for name in ("system", "prompt", "chosen", "rejected", "completion"))
+_CUSTOM_TYPE_KEYS = {key: _TEXT for key in _FIELD_KEYS if key.startswith("field")}
+_CUSTOM_TYPE_KEYS |= dict.fromkeys(_FORMAT_KEYS, (lambda value: isinstance(value, str), "text"))
+_TYPE_OPTIONS = {
+    "roles": (_mapping_of(_are_names), "a mapping such as {user: [human]}"),
+    "roles_to_train": _NAMES,
+    "drop_system_message": _SWITCH,
+    "split_thinking": _SWITCH,
+}
+_ENTRY_KEYS: dict[str, Expected] = {
+    **dict.fromkeys(("path", "split", "train_on_split", "name", "revision", "encoding", "ds_type"), _TEXT),
+    **dict.fromkeys(("chat_template", "conversation", *_FIELD_KEYS), _TEXT),
+    **_TYPE_OPTIONS,
+    "type": (lambda value: _is_text(value) or isinstance(value, dict), "a name or a mapping"),
+    "weight": (lambda value: type(value) in (int, float) and 0 < value < math.inf, "a number above 0"),
+    "data_files": _NAMES,
+    "map": _COLUMNS,
+    "message_property_mappings": _COLUMNS,
+    "train_on_eos": _EACH_TURN,
+    "train_on_eot": _EACH_TURN,
+    "trust_remote_code": (lambda value: value is False, "false: a dataset's own code is never run"),
+}
+_FEATURES = {"prompt": "prompt", "completion": "completion", "chat": "messages", "text": "text"}
+_HF_KEYS: dict[str, Expected] = {
+    **dict.fromkeys(("path", "train_split", "valid_split", "test_split"), _TEXT),
+    **{f"{name}_feature": _TEXT for name in _FEATURES},
+    "config": (_mapping_of(lambda _: True), "a mapping of load_dataset's arguments"),
+}
+_RL_TYPES = {"dpo": "preference", "ipo": "preference", "simpo": "preference", "orpo": "preference", "kto": "kto"}
+
+
+def flag_spec(path: str, into: str, options: Options) -> DatasetSpec:
+    """--map makes no sense without converting, so alone it means --type auto."""
+    mapping = parse_mapping(options.map)
+    return DatasetSpec(path, into, options.type or ("auto" if mapping else None), mapping, encoding=options.encoding)
+
+
+def recipe_datasets(settings: Settings) -> tuple[list[DatasetSpec], list[Fault], list[str]]:
+    """The sources, the faults in how they are written, and notices for the user."""
+    reader = _Reader(settings)
+    specs = reader.axolotl() + reader.mlx_lm()
+    return specs, [fault.at(settings.recipe) for fault in reader.faults], list(dict.fromkeys(reader.notices))
+
+
+class _Reader:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.faults: list[Fault] = []
+        self.notices: list[str] = []
+
+    def axolotl(self) -> list[DatasetSpec]:
+        mix = self._settings.mix
+        self._note_template(mix.get("chat_template"))
+        rl = _RL_TYPES.get(str(mix.get("rl")))
+        if mix.get("rl") and not rl:
+            self._invalid(f"rl must be one of {', '.join(_RL_TYPES)}.")
+        if mix.get("datasets") and self._settings.trainer.hf_dataset:
+            self._invalid("datasets and hf_dataset both name the data.", "Keep one of them.")
+        specs = []
+        # Axolotl evaluates on test_datasets during training, which is what mlx-lm's valid split is for.
+        for key, into in (("datasets", "train"), ("test_datasets", "valid")):
+            for where, entry in self._entries(key, mix.get(key), _ENTRY_KEYS):
+                if into != "train" and entry.get("weight", 1) != 1:
+                    self._invalid(f"{where}: only training data can have a weight.", "Remove it.")
+                specs.append(self._spec(where, entry, into, rl))
+        return specs
+
+    def mlx_lm(self) -> list[DatasetSpec]:
+        trainer, specs = self._settings.trainer, []
+        for where, entry in self._entries("hf_dataset", trainer.hf_dataset or None, _HF_KEYS):
+            splits = {"train": "train[:80%]", "valid": "train[-10%:]"} if trainer.trains else {}
+            if "test_split" in entry:
+                splits["test"] = entry["test_split"]
+            elif trainer.test:
+                self._invalid(f"{where} has no test_split, which --test needs.", "Add one, such as test_split: test.")
+            spec = flag_spec(self._beside_recipe(entry["path"]), "train", self._settings.options)
+            features = {field: entry.get(f"{name}_feature") for name, field in _FEATURES.items()}
+            config = dict(entry.get("config", {}))
+            spec = replace(
+                spec,
+                mapping={field: column for field, column in features.items() if column} | spec.mapping,
+                hub=True,
+                hub_config=config.pop("name", None),
+                revision=config.pop("revision", None),
+                load_options=config,
+            )
+            specs += [replace(spec, into=into, hub_split=entry.get(f"{into}_split", splits[into])) for into in splits]
+        return specs
+
+    def _entries(self, key: str, value: Any, known: dict[str, Expected]) -> list[tuple[str, dict[str, Any]]]:
+        entries = []
+        for number, entry in enumerate([] if value is None else value if isinstance(value, list) else [value], 1):
+            where = f"{key} entry {number}"
+            if not isinstance(entry, dict):
+                self._invalid(f"{where} must be a mapping.", "Write it as: - path: data.jsonl")
+                continue
+            if entry.get("path") is None:
+                self._invalid(f"{where} has no path.", "Add path: with a file, a folder or a Hub name.")
+            if "path" in (checked := self._checked(where, entry, known)):
+                entries.append((where, checked))
+        if value == []:
+            self._invalid(f"{key} is empty.", "List a source, or remove it.")
+        return entries
+
+    def _checked(self, where: str, entry: dict[Any, Any], known: dict[str, Expected]) -> dict[str, Any]:
+        """The keys that are set and sound. Axolotl's own examples leave many keys empty."""
+        sound = {}
+        for key, value in entry.items():
+            if value is None:
+                continue
+            if key not in known:
+                right = closest(str(key), known)
+                message = f"{where}: {quoted(key)} is no setting that can be honoured here."
+                self.faults.append(
+                    Fault("unknown-setting", message, f"Remove it{f', or use {right}' if right else ''}.")
+                )
+            elif known[key][0](value):
+                sound[key] = value
+            else:
+                self._invalid(f"{where}: {key} must be {known[key][1]}.")
+        return sound
+
+    def _spec(self, where: str, entry: dict[str, Any], into: str, rl: str | None) -> DatasetSpec:
+        self._note_template(entry.get("chat_template") or entry.get("conversation"))
+        flags = flag_spec(entry["path"], into, self._settings.options)
+        kind = entry.get("type")
+        if isinstance(kind, dict):
+            entry, kind = entry | self._checked(f"{where}: type", kind, _CUSTOM_TYPE_KEYS), "user_defined"
+        mapping = {field: entry[key] for key, field in _FIELD_KEYS.items() if key in entry}
+        for field, column in (entry.get("message_property_mappings", {}) | entry.get("map", {})).items():
+            if mapping.setdefault(field, column) != column:
+                self._invalid(f"{where} gives {quoted(field)} two columns.", "Keep one.")
+        options = {key: entry[key] for key in (*_TYPE_OPTIONS, *_FORMAT_KEYS) if key in entry}
+        if rl:
+            options["rl"] = rl
+        files = entry.get("data_files", [])
+        files = files if isinstance(files, list) else [files]
+        path = self._beside_recipe(entry["path"])
+        if files and path in ("json", "csv", "parquet", "arrow", "text"):
+            path, files = ".", [self._beside_recipe(name) for name in files]
+        return DatasetSpec(
+            path=path,
+            into=into,
+            type=kind or flags.type or rl or ("auto" if mapping or options else None),
+            mapping=mapping if kind else flags.mapping | mapping,
+            options=options,
+            weight=float(entry.get("weight", 1)),
+            encoding=entry.get("encoding", flags.encoding),
+            hub_split=entry.get("split", entry.get("train_on_split", "train")),
+            hub_config=entry.get("name"),
+            revision=entry.get("revision"),
+            data_files=tuple(files),
+        )
+
+    def _beside_recipe(self, path: str) -> str:
+        beside = os.path.join(os.path.dirname(self._settings.recipe or ""), path)
+        for candidate in (os.path.expanduser(path), beside):
+            if os.path.exists(candidate) or glob.glob(candidate, recursive=True):
+                return candidate
+        return path
+
+    def _note_template(self, name: Any) -> None:
+        if name and name != "tokenizer_default":
+            self.notices.append(f"The chat template {quoted(name)} is not applied: the model's own template is used.")
+
+    def _invalid(self, message: str, hint: str = "") -> None:
+        self.faults.append(Fault("invalid-setting", message, hint))
