@@ -10,7 +10,7 @@ from mlx_dataprep.errors import UsageError
 class DatasetSpec:
     path: str  # a file, a folder, a glob or a Hub name
     into: str = "train"  # the split that its rows go to
-    type: str | dict[str, Any] | None = None  # None: the rows are already what mlx-lm reads
+    type: str | None = None  # None: the rows are already what mlx-lm reads
     mapping: dict[str, str] = field(default_factory=dict)  # a type's field -> the user's column
     options: dict[str, Any] = field(default_factory=dict)  # the type's other options, such as `roles`
     weight: float = 1.0

@@ -37,9 +37,14 @@ _EACH_TURN: Expected = (lambda value: value == "turn", "'turn': the stop token o
 _FIELD_KEYS = {
     **{f"field_{name}": name for name in ("messages", "tools", "system", "instruction", "input", "output")},
     **{f"field_{name}": name for name in ("prompt", "chosen", "rejected", "completion", "label")},
-    **{"field": "text", "text_column": "text", "field_thinking": "reasoning_content"},
-    **{"message_field_role": "role", "message_field_content": "content", "message_field_training": "weight"},
-    **{"field_human": "user", "field_model": "assistant"},
+    "field": "text",
+    "text_column": "text",
+    "field_thinking": "reasoning_content",
+    "message_field_role": "role",
+    "message_field_content": "content",
+    "message_field_training": "weight",
+    "field_human": "user",
+    "field_model": "assistant",
 }
 _FORMAT_KEYS = ("system_prompt", "no_input_format", "format")
 _FORMAT_KEYS += tuple(f"{name}_format" for name in ("system", "prompt", "chosen", "rejected", "completion"))

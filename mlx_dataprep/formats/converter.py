@@ -1,0 +1,195 @@
+"""Applies one source's type, mapping and options to its rows."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from mlx_dataprep.errors import UsageError, closest, did_you_mean, first_line
+from mlx_dataprep.findings import quoted
+from mlx_dataprep.formats import table
+from mlx_dataprep.formats.detect import detect_type, looks_like
+from mlx_dataprep.formats.fields import Fields, MissingField, Reading, Unconvertible, as_switch, listed, noun, unpacked
+from mlx_dataprep.formats.messages import MEDIA_HINT, ROLES, settle_roles
+from mlx_dataprep.records import Json
+from mlx_dataprep.settings.dataset import DatasetSpec, fold
+from mlx_dataprep.sources.json_text import parse_json
+from mlx_dataprep.sources.raw import Cells
+
+_MEDIA_FIELDS = ("images", "image", "videos", "video", "audios", "audio")
+_TRAINER_KEYS = ("prompt", "completion", "messages", "text", "tools", "chosen", "rejected", "label", "system")
+
+
+class Converter:
+    """Call `choose` with the first rows of each file, then the converter with each row.
+
+    `keep` names source fields to carry along. `features` renames the keys written, as mlx-lm's *_feature settings ask.
+    """
+
+    def __init__(self, spec: DatasetSpec, keep: tuple[str, ...] = (), features: dict[str, str] | None = None) -> None:
+        self._spec, self._keep = spec, keep
+        self._features = {name: key for name, key in (features or {}).items() if name != key}
+        self._reading = Reading(spec.mapping, spec.options)
+        settle_roles(self._reading)
+        stated = None if spec.type in (None, "auto") else spec.type
+        self.type = stated and (table.builtin_name(stated, rl="rl" in spec.options) or stated)
+        self._custom = table.custom_type(self.type) if self.type and self.type not in table.TYPES else None
+        self._converted = False
+
+    @property
+    def left_out(self) -> list[str]:
+        return list(self._reading.left_out)
+
+    def choose(self, file: str, sample: Sequence[Any]) -> None:
+        if self._spec.type == "auto" and sample:
+            sample = [self._standard(row) for row in sample]
+            self.type = detect_type(sample, self._spec.mapping)
+            if self.type is None:
+                raise UsageError(_undetected(file, sample, self._spec.mapping))
+
+    def __call__(self, value: Any) -> list[Any]:
+        """The rows that one source row becomes. Raises Unconvertible."""
+        if self.type is None:
+            return [self._unconverted(value)]
+        if self._custom:
+            rows = self._run_custom(value)
+        else:
+            rows = self._convert(self._standard(value), self.type, self._reading)
+        if not rows:
+            raise Unconvertible("The row holds no example.")
+        self._converted = True
+        if self._keep and isinstance(value, dict):
+            fields = Fields(value, self._reading)
+            kept = {name: item for name in self._keep if (item := fields.column(name)) is not None}
+            rows = [row | {name: item for name, item in kept.items() if name not in row} for row in rows]
+        return [self._as_featured(row) for row in rows] if self._features else rows
+
+    def _convert(self, value: Any, name: str, reading: Reading) -> list[Json]:
+        if isinstance(value, list | str):
+            value = {"text" if isinstance(value, str) else reading.mapping.get("messages", "messages"): value}
+        if not isinstance(value, dict):
+            raise Unconvertible(f"The row is {noun(value)}, not an object.")
+        fields = Fields(value, reading)
+        try:
+            result = table.TYPES[name](fields)
+        except MissingField as error:
+            other = looks_like(value, reading.mapping)
+            if other and table.TYPES[other] is not table.TYPES[name]:
+                hint = f"The row looks like {other}, not {name}. {error.fault.hint}"
+                raise Unconvertible(error.fault.message, hint) from None
+            raise
+        if "text" not in result:
+            for field in _MEDIA_FIELDS:
+                if fields.get(field) not in (None, "", [], "[]"):
+                    raise Unconvertible(f"The row has {field!r}.", MEDIA_HINT, "unsupported-media")
+        for kept in self._keep:
+            fields.column(kept)
+        fields.finish()
+        rows = result if isinstance(result, list) else [result]
+        if (rl := reading.options.get("rl")) and rows and ("label" if rl == "kto" else "chosen") not in rows[0]:
+            raise UsageError(f"{self._spec.path}: rl asks for {rl} rows, which the type {name} does not give.")
+        return rows
+
+    def _run_custom(self, value: Any) -> list[Json]:
+        assert self._custom is not None
+        if self._spec.mapping and isinstance(value, dict):
+            fields = Fields(value, self._reading)
+            value = value | {name: fields.get(name) for name in self._spec.mapping}
+        try:
+            result = parse_json(json.dumps(self._custom(value)))
+        except Exception as error:  # the user's own code
+            raise Unconvertible(f"{self.type} failed: {type(error).__name__}: {first_line(error, 80)}") from None
+        several = isinstance(result, list) and all(map(looks_like, result))
+        reading = Reading(options=self._spec.options, roles=self._reading.roles, trained=self._reading.trained)
+        reading.left_out = self._reading.left_out
+        rows = []
+        for row in result if several else [result]:
+            if not (name := looks_like(row)):
+                raise Unconvertible(
+                    f"{self.type} returned {noun(row)} of no known type.", 'Return {"messages": [...]}.'
+                )
+            rows += self._convert(row, name, reading)
+        return rows
+
+    def _unconverted(self, row: Any) -> Any:
+        if isinstance(row, Cells):
+            row = _typed_cells(row)
+        mapping = self._spec.mapping
+        if not mapping or not isinstance(row, dict):
+            return row
+        # Only mlx-lm's hf_dataset maps columns without a type. This is its order of preference.
+        for names in (("prompt", "completion"), ("messages",), ("text",)):
+            if all(mapping.get(name, name) in row for name in names):
+                others = [name for name in ("tools", *self._keep) if name in row and name not in names]
+                picked = {name: row[mapping.get(name, name)] for name in (*names, *others)}
+                for column in row.keys() - {mapping.get(name, name) for name in picked}:
+                    self._reading.leave_out(column)
+                return self._as_featured(picked)
+        raise Unconvertible(f"The row lacks {listed(mapping.values())}.", f"Its fields are {listed(row)}.")
+
+    def _standard(self, row: Any) -> Any:
+        if not self._features or not isinstance(row, dict):
+            return row
+        names = {key: name for name, key in self._features.items() if key not in self._spec.mapping.values()}
+        return {names.get(key, key): value for key, value in row.items()}
+
+    def _as_featured(self, row: Json) -> Json:
+        return {self._features.get(key, key): value for key, value in row.items()}
+
+    def verify_mapping(self, sample: Sequence[Any], *, complete: bool) -> None:
+        """Refuse a mapping that did nothing. Until the source is `complete`, a later row may yet use it."""
+        if self.type is None or not sample or (self._converted and not complete):
+            return
+        reading = self._reading
+        for name, column in reading.mapping.items():
+            if name in reading.found or not column:
+                continue
+            where = f"{self._spec.path}: {name}={column} is mapped, but"
+            if name not in reading.asked and name not in ROLES:
+                if self._converted or closest(name, reading.asked):
+                    hint = did_you_mean(name, reading.asked) or " Write --map FIELD=COLUMN, with your own name last."
+                    raise UsageError(f"{where} the type {self.type} has no field {quoted(name)}.{hint}")
+            elif self._converted or (name not in ROLES and fold(column) not in map(fold, _columns(sample))):
+                names = _columns(sample)
+                raise UsageError(f"{where} no row has it.{did_you_mean(column, names)} The fields are {listed(names)}.")
+
+
+def _typed_cells(row: Cells) -> Json:
+    """A table's row as the same row would be in a JSONL file."""
+    result: Json = {fold(key) if fold(key) in _TRAINER_KEYS else key: cell for key, cell in row.items()}
+    for key in ("messages", "tools"):
+        with suppress(Unconvertible, KeyError):
+            result[key] = unpacked(result[key], key)
+    if str(result.get("label")).lower() in ("true", "false"):
+        result["label"] = as_switch(result["label"])
+    return result
+
+
+def _columns(sample: Sequence[Any]) -> list[str]:
+    """Every name that --map could take, the rows' own first."""
+    own: dict[str, None] = {}
+    inner: dict[str, None] = {}
+    for row in sample:
+        for key, value in row.items() if isinstance(row, dict) else [("", row)]:
+            own |= {key: None} if key else {}
+            if isinstance(value, dict):
+                inner |= dict.fromkeys(f"{key}.{name}" for name in value)
+            elif isinstance(value, list) and value and isinstance(value[0], dict):
+                inner |= dict.fromkeys(value[0])
+    return list(own | inner)
+
+
+def _undetected(file: str, sample: Sequence[Any], mapping: dict[str, str]) -> str:
+    names = _columns(sample)
+    if not names:
+        return f"{file}: its rows have no fields. A row is a JSON object, a list of messages, or text."
+    for name, column in mapping.items():
+        if column and fold(column) not in map(fold, names):
+            swapped = f" Write --map {column}={name}: your own name comes last." if name in names else ""
+            advice = swapped or f"{did_you_mean(column, names)} The fields are {listed(names)}."
+            return f"{file}: {name}={column} is mapped, but no row has {quoted(column)}.{advice}"
+    return (
+        f"{file}: found neither a conversation, nor a question with its answer, nor a text among the fields"
+        f" {listed(names, 20)}. Say where they are: --map question=COLUMN --map answer=COLUMN, or --map"
+        " messages=COLUMN, or --map text=COLUMN."
+    )

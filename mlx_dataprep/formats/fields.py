@@ -1,0 +1,171 @@
+"""Finds a type's fields in a row, whatever the user calls them, and notes which of the row's keys were read."""
+
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from mlx_dataprep.findings import Fault, quoted
+from mlx_dataprep.records import Json
+from mlx_dataprep.settings.dataset import fold
+from mlx_dataprep.sources.json_text import BadJson, parse_json
+
+_NOUNS = {dict: "an object", list: "a list", str: "text", bool: "true or false", type(None): "null"}
+
+
+class Unconvertible(Exception):
+    def __init__(self, message: str, hint: str = "", rule: str = "invalid-record") -> None:
+        super().__init__(message)
+        self.fault = Fault(rule, message, hint)
+
+
+class MissingField(Unconvertible):
+    pass
+
+
+@dataclass
+class Reading:
+    """How one source is read, and what has been seen of its fields so far."""
+
+    mapping: dict[str, str] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
+    roles: dict[str, str] = field(default_factory=dict)  # a speaker's name, in lower case -> its role
+    trained: set[str] = field(default_factory=set)  # roles
+    asked: set[str] = field(default_factory=set)  # the fields that the type looked for
+    found: set[str] = field(default_factory=set)  # the mapped fields whose column some row had
+    left_out: dict[str, None] = field(default_factory=dict)
+
+    def leave_out(self, name: str) -> None:
+        if len(self.left_out) < 200:  # some rows use data as keys
+            self.left_out[name] = None
+
+
+@lru_cache(maxsize=256)
+def _by_folded_name(keys: tuple[str, ...]) -> dict[str, str]:
+    return {fold(key): key for key in keys} | {key: key for key in keys}
+
+
+class Fields:
+    """A row, or an object inside one. Null counts as absent."""
+
+    def __init__(self, row: Json, reading: Reading, inside: str = "") -> None:
+        self.row, self.reading, self._inside = row, reading, inside
+        self._keys = _by_folded_name(tuple(row))
+        self._used: set[str] = set()
+
+    def get(self, *names: str) -> Any:
+        """The value of the first of these names that is mapped, or else of the first that the row has."""
+        mapping = self.reading.mapping
+        self.reading.asked.update(names)
+        claimed: list[str | None] = []
+        if mapping:
+            for name in names:
+                if name in mapping:
+                    value = self.column(mapping[name] or name)
+                    if value is not None or self._key(mapping[name]):
+                        self.reading.found.add(name)
+                    return value if mapping[name] else None
+            claimed = [self._key(column) for name, column in mapping.items() if name not in ("role", "content")]
+        for name in names:
+            if (key := self._keys.get(name)) and key not in claimed:
+                self._used.add(key)
+                if self.row[key] is not None:
+                    return self.row[key]
+        return None
+
+    def column(self, name: str) -> Any:
+        """The value under one of the user's own names, which may be a path such as extra.answers.0."""
+        if (key := self._key(name)) is not None:
+            self._used.add(key)
+            return self.row[key]
+        first, dot, rest = name.partition(".")
+        value = self.column(first) if dot else None
+        for step in rest.split("."):
+            if isinstance(value, list) and step.isdecimal() and len(step) < 9 and int(step) < len(value):
+                value = value[int(step)]
+            else:
+                value = value.get(step) if isinstance(value, dict) else None
+        return value
+
+    def _key(self, name: str) -> str | None:
+        return name if name in self.row else self._keys.get(fold(name))
+
+    def has(self, *names: str) -> bool:
+        return self.get(*names) is not None
+
+    def need(self, *names: str) -> Any:
+        value = self.get(*names)
+        if value is None:
+            name = next((name for name in names if name in self.reading.mapping), names[0])
+            where = f"An item of {quoted(self._inside)}" if self._inside else "The row"
+            raise MissingField(
+                f"{where} has no value for {quoted(self.reading.mapping.get(name) or name)}.",
+                f"Its fields are {listed(self.row)}. If one of them holds it, add --map {name}=COLUMN.",
+            )
+        return value
+
+    def text(self, *names: str) -> str:
+        return as_text(self.need(*names), names[0])
+
+    def optional_text(self, *names: str) -> str:
+        value = self.get(*names)
+        return "" if value is None else as_text(value, names[0])
+
+    def items(self, *names: str) -> list[Any]:
+        return as_list(self.need(*names), names[0])
+
+    def child(self, item: Any, name: str) -> "Fields":
+        if not isinstance(item, dict):
+            raise Unconvertible(f"An item of {quoted(name)} is {noun(item)}, not an object.")
+        return Fields(item, self.reading, name)
+
+    def finish(self) -> None:
+        """Note the keys that nothing has read."""
+        if len(self._used) < len(self.row):
+            for key, value in self.row.items():
+                if key not in self._used and value is not None:
+                    self.reading.leave_out(f"{self._inside}[].{key}" if self._inside else key)
+
+
+def noun(value: Any) -> str:
+    return _NOUNS.get(type(value), "an object" if isinstance(value, dict) else "a number")
+
+
+def listed(names: Any, limit: int = 12) -> str:
+    shown = [quoted(name, 30) for name in list(names)[: limit + 1]]
+    return ", ".join([*shown[:limit], "..."] if len(shown) > limit else shown) or "none"
+
+
+def as_text(value: Any, name: str) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, int | float):
+        return str(value).lower()
+    inner = next(iter(value), "KEY") if isinstance(value, dict) else 0
+    raise Unconvertible(
+        f"{quoted(name)} is {noun(value)}, not text.",
+        f"To read one part of it, add --map {name}=COLUMN.{str(inner)[:30]}, or write a custom type.",
+    )
+
+
+def unpacked(value: Any, name: str) -> Any:
+    """Tables and many exports hold a list or an object as its JSON text."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return parse_json(value) if value.strip() else None
+    except BadJson as error:
+        raise Unconvertible(f"{quoted(name)} is text, where a list or an object belongs. {error}") from None
+
+
+def as_list(value: Any, name: str) -> list[Any]:
+    value = unpacked(value, name)
+    if value is not None and not isinstance(value, list):
+        raise Unconvertible(f"{quoted(name)} is {noun(value)}, not a list.")
+    return value or []
+
+
+def as_switch(value: Any) -> bool | None:
+    """True or false as files spell it, or None for anything else."""
+    if isinstance(value, str):
+        return {"true": True, "1": True, "false": False, "0": False}.get(value.strip().lower())
+    return bool(value) if isinstance(value, int | float) and value in (0, 1) else None
