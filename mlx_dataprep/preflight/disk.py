@@ -1,0 +1,74 @@
+"""The adapter's folder, and room on each disk for what the run will write."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from mlx_dataprep.findings import Fault, size_text
+from mlx_dataprep.model.files import ModelFiles, has_weights
+from mlx_dataprep.preflight.weights import weight_files
+from mlx_dataprep.settings.merge import Settings
+
+_ADAPTER_FILES = "*adapters.safetensors"
+
+
+def adapter_faults(settings: Settings, *, launching: bool) -> Iterator[Fault]:
+    trainer, options = settings.trainer, settings.options
+    folder = Path(trainer.adapter_path)
+    if not trainer.trains:
+        needed = ("adapters.safetensors", "adapter_config.json")
+        if trainer.adapter_path and not all(os.path.isfile(folder / name) for name in needed):
+            hint = "Name one with --adapter-path, or pass --adapter-path '' to test the base model."
+            yield Fault("invalid-setting", f"There is no adapter to test in {folder}.", hint, soft=not launching)
+        return
+    place = _existing(folder)
+    if not (place.is_dir() and os.access(place, os.W_OK | os.X_OK)):
+        message = f"The adapter cannot be saved in {folder}: {place} is no folder that you can write to."
+        yield Fault("invalid-setting", message, "Choose another --adapter-path.", soft=not launching)
+    elif not (options.resume or options.overwrite or trainer.resume_adapter_file) and any(folder.glob(_ADAPTER_FILES)):
+        message = f"{folder} already holds an adapter, which training would overwrite."
+        hint = "Choose another --adapter-path, continue with --resume, or replace it with --overwrite."
+        yield Fault("adapter-exists", message, hint, soft=not launching)
+
+
+def disk_faults(
+    settings: Settings, model: ModelFiles, *, frozen_bytes: int, adapter_bytes: int, launching: bool
+) -> Iterator[Fault]:
+    """`settings` has --epochs applied."""
+    trainer = settings.trainer
+    copies = trainer.iters // trainer.save_every + 1
+    needs = (
+        (model.folder, _download_bytes(model), "the weights", "point HF_HOME at another disk"),
+        (Path(settings.options.out or "frozen"), frozen_bytes, "the frozen copy", "move --out"),
+        (
+            Path(trainer.adapter_path),
+            copies * adapter_bytes,
+            f"the adapter and its checkpoints ({copies:,} files)",
+            "raise --save-every or move --adapter-path",
+        ),
+    )
+    disks: dict[int, list[tuple[Path, int, str, str]]] = {}
+    for path, size, what, remedy in needs:
+        if size:
+            place = _existing(path)
+            disks.setdefault(place.stat().st_dev, []).append((place, size, what, remedy))
+    for shared in disks.values():
+        places, sizes, whats, remedies = zip(*shared, strict=True)
+        if sum(sizes) > (free := shutil.disk_usage(places[0]).free):
+            parts = ", ".join(f"{size_text(size)} for {what}" for size, what in zip(sizes, whats, strict=True))
+            message = f"The disk of {places[0]} has {size_text(free)} free, and the run needs {parts}."
+            hint = f"Free {size_text(sum(sizes) - free)}, or {', or '.join(remedies)}."
+            yield Fault("disk-space", message, hint, soft=not launching)
+
+
+def _download_bytes(model: ModelFiles) -> int:
+    if not model.weight_bytes or has_weights(model.folder):
+        return 0
+    return max(model.weight_bytes - sum(path.stat().st_size for path in weight_files(model.folder)), 0)
+
+
+def _existing(path: Path) -> Path:
+    """The path, or the nearest one above it that exists."""
+    path = path.absolute()
+    return next(place for place in (path, *path.parents) if os.path.exists(place))

@@ -1,0 +1,217 @@
+"""Replays a traced step as MLX would run it, counting the bytes alive instead of computing anything.
+
+Three habits of MLX decide the peak: it fuses element-wise chains, it orders work breadth first from the outputs,
+and it queues work ahead of the device, which keeps the inputs of queued operations alive.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+from math import prod
+
+PARTS = ("weights", "training_state", "activations", "attention", "logits")
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_STRIDING = _names("AsStrided Broadcast BroadcastAxes Slice Split Transpose")
+_VIEWS = _STRIDING | _names("Copy Depends ExpandDims Squeeze StopGradient View")
+_RESHAPES = _names("Contiguous Flatten Reshape Unflatten")
+_FUSABLE = _names(
+    "Abs Add AsType BitwiseBinary Broadcast Ceil Cos Divide Equal Erf Exp Expm1 Floor Greater GreaterEqual Less "
+    "LessEqual Log Log1p LogAddExp LogicalAnd LogicalNot LogicalOr Maximum Minimum Multiply Negative NotEqual Power "
+    "Remainder Round Select Sigmoid Sign Sin Sqrt Square Subtract Tanh"
+)
+# These may write over an input that nothing else needs.
+_IN_PLACE = _FUSABLE | _names(
+    "CrossEntropyVJP Fused LayerNorm LayerNormVJP RMSNorm RMSNormVJP RoPE Scatter ScatterAxis SliceUpdate Softmax"
+)
+_FUSION_DEPTH = 11
+_SEARCH_WIDTH = 20
+_QUEUED_TASKS = 10.5  # MLX waits once more than ten are queued
+_CPU_DISPATCHES_PER_TASK = 10
+_METAL_OPERATIONS_PER_TASK = 40
+_METAL_ELEMENTS_PER_TASK = 40 * 2**20
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    size: int
+    part: str
+    readers: int = 0  # reads still to come
+    queued: int = 0  # reads that the device has not finished
+
+
+@dataclass(eq=False, slots=True)
+class Array:
+    shape: tuple[int, ...]
+    item_size: int
+    part: str
+    source: "Operation | None" = None
+    buffer: Buffer | None = None
+    dense: bool = True
+    readers: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Operation:
+    name: str
+    inputs: list[Array]
+    outputs: list[Array] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Graph:
+    """`held` inputs outlive the step; the others go once they have been read."""
+
+    inputs: list[Array]
+    held: list[Array]
+    outputs: list[Array]
+    compiled: bool
+
+
+def peak_parts(graph: Graph, *, metal: bool) -> dict[str, int]:
+    """The bytes of each part at the moment when their sum is greatest. The graph is used up."""
+    if graph.compiled:
+        _fuse(_schedule(graph.outputs), set(graph.outputs))
+    tape = _schedule(graph.outputs)
+    for array in (*graph.held, *graph.outputs, *(array for operation in tape for array in operation.inputs)):
+        array.readers += 1
+    heap = _Heap()
+    for array in graph.inputs:
+        heap.allocate(array)
+    queue: deque[tuple[float, list[Buffer]]] = deque()
+    clock = 0.0
+    for operation in tape:
+        while queue and queue[0][0] <= clock - _QUEUED_TASKS:
+            heap.finish(queue.popleft()[1])
+        read, computes = heap.start(operation)
+        clock += _tasks(operation, computes, metal)
+        queue.append((clock, read))
+    return heap.at_peak
+
+
+def _tasks(operation: Operation, computes: bool, metal: bool) -> float:
+    """How much of a queued task an operation fills."""
+    if not metal:
+        return (1 + computes) / _CPU_DISPATCHES_PER_TASK
+    if not computes:
+        return 0
+    bound = (*operation.inputs, *operation.outputs)
+    elements = sum(array.buffer.size // array.item_size for array in bound if array.buffer)
+    return min(1, max(1 / _METAL_OPERATIONS_PER_TASK, elements / _METAL_ELEMENTS_PER_TASK))
+
+
+class _Heap:
+    def __init__(self) -> None:
+        self._parts = dict.fromkeys(PARTS, 0)
+        self._total = self._peak = 0
+        self.at_peak = dict(self._parts)
+
+    def allocate(self, array: Array) -> None:
+        array.buffer = buffer = Buffer(prod(array.shape) * array.item_size, array.part, array.readers)
+        self._parts[buffer.part] += buffer.size
+        self._total += buffer.size
+        if self._total > self._peak:
+            self._peak, self.at_peak = self._total, dict(self._parts)
+
+    def start(self, operation: Operation) -> tuple[list[Buffer], bool]:
+        """Place the outputs. Returns the buffers that stay in use until the device is done, and whether it has work."""
+        inputs = operation.inputs
+        view = operation.name in _VIEWS or (operation.name in _RESHAPES and inputs[0].dense)
+        for index, output in enumerate(operation.outputs):
+            if view:
+                shared = inputs[index if operation.name == "Depends" else 0]
+                output.dense = shared.dense and operation.name not in _STRIDING
+            else:
+                shared = _donor(operation, output)
+            if shared and shared.buffer:
+                output.buffer = shared.buffer
+                shared.buffer.readers += output.readers
+            else:
+                self.allocate(output)
+        read = [array.buffer for array in inputs if array.buffer]
+        for buffer in read:
+            buffer.readers -= 1
+        written = [array.buffer for array in operation.outputs]
+        pinned = [buffer for buffer in read if buffer not in written]
+        pinned += [buffer for buffer in written if buffer and not buffer.readers]
+        for buffer in pinned:
+            buffer.queued += 1
+        return pinned, not view
+
+    def finish(self, buffers: list[Buffer]) -> None:
+        for buffer in buffers:
+            buffer.queued -= 1
+            if not buffer.queued and not buffer.readers:
+                self._parts[buffer.part] -= buffer.size
+                self._total -= buffer.size
+
+
+def _donor(operation: Operation, output: Array) -> Array | None:
+    if operation.name in _IN_PLACE and output is operation.outputs[0]:
+        size = prod(output.shape) * output.item_size
+        for array in operation.inputs:
+            buffer = array.buffer
+            alike = array.item_size == output.item_size and (array.dense or operation.name != "Fused")
+            if alike and buffer and buffer.size == size and buffer.readers == 1 and not buffer.queued:
+                return array
+    return None
+
+
+def _fuse(tape: list[Operation], results: set[Array]) -> None:
+    """Fold each element-wise operation into its reader, if that kernel is its only reader."""
+    readers: dict[Array, list[Operation]] = {}
+    for operation in tape:
+        for array in operation.inputs:
+            readers.setdefault(array, []).append(operation)
+    fused: set[Operation] = set()
+
+    def gather(operation: Operation, group: dict[Operation, None], depth: int) -> None:
+        group[operation] = None
+        for array in operation.inputs:
+            source = array.source
+            if source and source.name in _FUSABLE and depth < _FUSION_DEPTH and source not in group:
+                alone = all(reader in group for reader in readers[array])
+                if source.name == "Broadcast" or (alone and array not in results):
+                    gather(source, group, depth + 1)
+
+    for root in reversed(tape):
+        if root.name in _FUSABLE and root.name != "Broadcast" and root not in fused:
+            group: dict[Operation, None] = {}
+            gather(root, group, 1)
+            if len(group) > 1:
+                fused.update(group)
+                outside = (array for member in group for array in member.inputs if array.source not in group)
+                root.name, root.inputs = "Fused", list(dict.fromkeys(outside))
+
+
+def _schedule(outputs: list[Array]) -> list[Operation]:
+    """MLX's order: breadth first from the outputs, turning to depth first where the front grows too wide."""
+    root = Operation("", outputs)
+    waiting: dict[Operation, int] = {}
+    pending = [root]
+    while pending:
+        for array in pending.pop().inputs:
+            if source := array.source:
+                if source not in waiting:
+                    pending.append(source)
+                waiting[source] = waiting.get(source, 0) + 1
+    tape, done = [root], 0
+    postponed: list[tuple[Operation, int]] = []
+    while done < len(tape) or postponed:
+        if done < len(tape):
+            operation, first = tape[done], 0
+            done += 1
+        else:
+            operation, first = postponed.pop()
+        for index in range(first, len(operation.inputs)):
+            if source := operation.inputs[index].source:
+                if len(tape) - done >= _SEARCH_WIDTH:
+                    postponed.append((operation, index))
+                    break
+                waiting[source] -= 1
+                if not waiting[source]:
+                    tape.append(source)
+    return tape[:0:-1]

@@ -1,0 +1,33 @@
+"""The plan of a run, for a terminal."""
+
+from mlx_dataprep.findings import plural, size_text
+from mlx_dataprep.preflight.plan import Plan
+
+
+def plan_lines(plan: Plan) -> list[str]:
+    rows, width = plan.widest_batch
+    padding = 1 - plan.real_tokens / plan.padded_tokens
+    lines = [
+        (
+            "Batches",
+            f"{plan.batches:,} in a pass, of {plural(plan.distinct_widths, 'width')}; "
+            f"the widest is {plural(rows, 'row')} of {width:,} tokens",
+        ),
+        ("Tokens", f"{plan.real_tokens:,} real, {plan.padded_tokens:,} with padding ({padding:.0%} is padding)"),
+    ]
+    if plan.iters:
+        epochs = f"{plan.epochs:,.2f}".rstrip("0").rstrip(".") if plan.epochs >= 0.01 else "under 0.01"
+        spare = f"; {plural(plan.rows_never_trained, 'row')} never trained" if plan.rows_never_trained else ""
+        lines.append(("Length", f"{plural(plan.iters, 'iteration')}, {epochs} epoch{'s' * (epochs != '1')}{spare}"))
+    return [f"{label:<9}{text}" for label, text in (*lines, *_memory(plan))]
+
+
+def _memory(plan: Plan) -> list[tuple[str, str]]:
+    budget = f"{size_text(plan.budget_bytes)} ({plan.budget_source})"
+    if plan.peak_bytes is None:
+        lines = [("Memory", f"not modelled: {plan.not_modelled}")]
+        if plan.least_bytes:
+            lines.append(("", f"at least {size_text(plan.least_bytes)} of {budget}; train --trial measures it"))
+        return lines
+    parts = (f"{name.replace('_', ' ')} {size_text(size)}" for name, size in plan.breakdown.items() if size)
+    return [("Memory", f"about {size_text(plan.peak_bytes)} at the peak, of {budget}"), ("", ", ".join(parts))]
