@@ -56,7 +56,8 @@ def _utterance(fields: Fields, item: Any) -> str:
 
 def exchanges(fields: Fields) -> Json:
     """A list whose items each hold a question and its answer, as in XTuner and Firefly."""
-    system, texts = "", []
+    system = ""
+    texts: list[str] = []
     for item in fields.items(*MESSAGES):
         child = fields.child(item, "messages")
         if not texts:

@@ -23,12 +23,13 @@ _TRAINER_KEYS = ("prompt", "completion", "messages", "text", "tools", "chosen", 
 class Converter:
     """Call `choose` with the first rows of each file, then the converter with each row.
 
-    `keep` names source fields to carry along. `features` renames the keys written, as mlx-lm's *_feature settings ask.
+    `keep` names source fields to carry along. `features` is mlx-lm's *_feature settings, as {"chat": "dialog"}.
     """
 
     def __init__(self, spec: DatasetSpec, keep: tuple[str, ...] = (), features: dict[str, str] | None = None) -> None:
         self._spec, self._keep = spec, keep
-        self._features = {name: key for name, key in (features or {}).items() if name != key}
+        renamed = {"messages" if name == "chat" else name: key for name, key in (features or {}).items()}
+        self._features = {name: key for name, key in renamed.items() if name != key}
         self._reading = Reading(spec.mapping, spec.options)
         settle_roles(self._reading)
         stated = None if spec.type in (None, "auto") else spec.type
@@ -142,16 +143,26 @@ class Converter:
             return
         reading = self._reading
         for name, column in reading.mapping.items():
-            if name in reading.found or not column:
+            if name in reading.found or column in ("", name):
                 continue
+            # A role's name is a value, not a field.
+            if name not in ROLES and (complaint := _no_such_column(name, column, _columns(sample))):
+                raise UsageError(f"{self._spec.path}: {complaint}")
             where = f"{self._spec.path}: {name}={column} is mapped, but"
-            if name not in reading.asked and name not in ROLES:
-                if self._converted or closest(name, reading.asked):
-                    hint = did_you_mean(name, reading.asked) or " Write --map FIELD=COLUMN, with your own name last."
-                    raise UsageError(f"{where} the type {self.type} has no field {quoted(name)}.{hint}")
-            elif self._converted or (name not in ROLES and fold(column) not in map(fold, _columns(sample))):
-                names = _columns(sample)
-                raise UsageError(f"{where} no row has it.{did_you_mean(column, names)} The fields are {listed(names)}.")
+            if name in reading.asked or name in ROLES:
+                if self._converted:
+                    raise UsageError(f"{where} no row has it where the type {self.type} looks. Check or remove it.")
+            elif self._converted or closest(name, reading.asked):
+                hint = did_you_mean(name, reading.asked) or " Remove it, or choose another --type."
+                raise UsageError(f"{where} the type {self.type} has no field {quoted(name)}.{hint}")
+
+
+def _no_such_column(name: str, column: str, names: list[str]) -> str | None:
+    if {fold(column), fold(column.partition(".")[0])} & {"", *map(fold, names)}:
+        return None
+    swapped = f" Write --map {column}={name}: your own name comes last." if name in map(fold, names) else ""
+    advice = swapped or f"{did_you_mean(column, names)} The fields are {listed(names)}."
+    return f"{name}={column} is mapped, but no row has {quoted(column)}.{advice}"
 
 
 def _typed_cells(row: Cells) -> Json:
@@ -174,8 +185,8 @@ def _columns(sample: Sequence[Any]) -> list[str]:
             own |= {key: None} if key else {}
             if isinstance(value, dict):
                 inner |= dict.fromkeys(f"{key}.{name}" for name in value)
-            elif isinstance(value, list) and value and isinstance(value[0], dict):
-                inner |= dict.fromkeys(value[0])
+            elif isinstance(value, list):
+                inner |= {name: None for item in value if isinstance(item, dict) for name in item}
     return list(own | inner)
 
 
@@ -184,10 +195,8 @@ def _undetected(file: str, sample: Sequence[Any], mapping: dict[str, str]) -> st
     if not names:
         return f"{file}: its rows have no fields. A row is a JSON object, a list of messages, or text."
     for name, column in mapping.items():
-        if column and fold(column) not in map(fold, names):
-            swapped = f" Write --map {column}={name}: your own name comes last." if name in names else ""
-            advice = swapped or f"{did_you_mean(column, names)} The fields are {listed(names)}."
-            return f"{file}: {name}={column} is mapped, but no row has {quoted(column)}.{advice}"
+        if complaint := _no_such_column(name, column, names):
+            return f"{file}: {complaint}"
     return (
         f"{file}: found neither a conversation, nor a question with its answer, nor a text among the fields"
         f" {listed(names, 20)}. Say where they are: --map question=COLUMN --map answer=COLUMN, or --map"

@@ -60,7 +60,8 @@ def link_calls(messages: list[Message]) -> None:
 
     Several templates need ids, and Mistral's accepts only nine letters and digits.
     """
-    count, waiting = 0, []
+    count = 0
+    waiting: list[str] = []
     for message in messages:
         if message["role"] == "assistant":
             waiting = []

@@ -2,7 +2,7 @@
 
 import json
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, groupby
 from pathlib import Path
@@ -73,7 +73,7 @@ class Intake:
             yield from chain.from_iterable(map(self._convert, rows))  # noqa: B031
         self.converter.verify_mapping(sample, complete=True)
 
-    def _convert(self, raw: Row) -> list[Converted] | list[BadRow]:
+    def _convert(self, raw: Row) -> Sequence[Converted | BadRow]:
         if isinstance(raw, BadRow):
             return [raw]
         try:

@@ -35,7 +35,7 @@ def _refused(result: Conversion, out: Path) -> Iterator[str]:
         yield from (f"{place(fault.file, fault.line)}: error {rule}: {fault.message}" for fault in faults)
         if count > len(faults):
             yield f"... and {count - len(faults):,} more of {rule}"
-        yield from [f"  hint: {hint}" for hint in dict.fromkeys(fault.hint for fault in faults) if hint][:3]
+        yield from [f"  hint: {hint}" for hint in dict.fromkeys(fault.hint for fault in faults) if hint][:2]
     rules = [rule for rule in result.counts if rule in RULES]
     failed = f"{plural(result.counts.total(), 'row')} cannot be converted. " if rules else ""
     yield f"{failed}Nothing was written to {out}."

@@ -46,8 +46,10 @@ _FIELD_KEYS = {
     "field_human": "user",
     "field_model": "assistant",
 }
-_FORMAT_KEYS = ("system_prompt", "no_input_format", "format")
-_FORMAT_KEYS += tuple(f"{name}_format" for name in ("system", "prompt", "chosen", "rejected", "completion"))
+_FORMAT_KEYS = (
+    *("system_prompt", "format"),
+    *(f"{name}_format" for name in ("no_input", "system", "prompt", "chosen", "rejected", "completion")),
+)
 _CUSTOM_TYPE_KEYS = {key: _TEXT for key in _FIELD_KEYS if key.startswith("field")}
 _CUSTOM_TYPE_KEYS |= dict.fromkeys(_FORMAT_KEYS, (lambda value: isinstance(value, str), "text"))
 _TYPE_OPTIONS = {

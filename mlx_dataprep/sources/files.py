@@ -29,6 +29,8 @@ _UNREADABLE = {
     b"{\\rtf": "is rich text. Save it as plain text.",
     b"version https://git-lfs": "is a Git LFS pointer, not the data. Fetch it with: git lfs pull",
 }
+_PREAMBLE = re.compile(rb"\A(?:\s++|(?:```|//|#)[^\r\n]*+)*+")  # reported as bad rows, whatever follows
+_OPENS_AS_JSON = re.compile(rb'(?:\[\s*){0,2}\{\s*"')
 _ARRAY_OF_ROWS = re.compile(rb"\[\s*[{\[]")
 
 
@@ -108,7 +110,7 @@ def unreadable(head: bytes) -> str | None:
         return reason
     if head[257:262] == b"ustar" and b"\0" in head[:257]:
         return "is a tar archive. Unpack it and name the folder."
-    if b"\0" in head[:256] and not head.lstrip().startswith((b"{", b"[")):
+    if head.count(0, 0, 256) > 4 and not head.lstrip().startswith((b"{", b"[")):
         return "is not text, parquet or Arrow. If it is UTF-16, add --encoding utf-16."
     return None
 
@@ -117,10 +119,13 @@ def text_container(name: str, head: bytes) -> Container:
     ending = suffix(name)
     if ending in (".csv", ".tsv"):
         return "table"
-    lines = [line for line in head[:CHUNK].lstrip().splitlines()[:200] if line.strip()]
-    first = _value(lines[0]) if lines else None
-    if ending in (".txt", ".md") and not isinstance(first, dict):
+    if ending in (".txt", ".md") and not _OPENS_AS_JSON.match(head.lstrip()):
         return "text"
+    head = _PREAMBLE.sub(b"", head[:CHUNK], count=1)
+    lines = [line for line in head.splitlines()[:200] if line.strip()]
+    first = _value(lines[0]) if lines else None
+    if ending == ".json" and len(lines) == 1:
+        return "json"
     if not lines or isinstance(first, dict):
         return "jsonl"
     if first is not None and (len(lines) > 1 or is_conversation(first)):
@@ -130,7 +135,7 @@ def text_container(name: str, head: bytes) -> Container:
     if whole and whole >= sum(line.startswith((b" ", b"\t", b"]")) or line.endswith(b",") for line in lines[1:]) + 1:
         return "jsonl"
     if lines[0].startswith(b"["):
-        return "json" if ending == ".json" or _ARRAY_OF_ROWS.match(head.lstrip()) else "jsonl"
+        return "json" if ending == ".json" or _ARRAY_OF_ROWS.match(head) else "jsonl"
     spread = len(lines) > 1 and lines[1].startswith((b" ", b"\t", b'"'))
     return "json" if lines[0].startswith(b"{") and (spread or ending == ".json") else "jsonl"
 

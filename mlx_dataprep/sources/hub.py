@@ -80,7 +80,11 @@ class HubDataset:
     def load(self, split: str | None) -> Any:
         spec = self.spec
         datasets = import_extra("datasets", "hub", f"{spec.path} is read as a Hugging Face dataset, which")
-        arguments = {"path": spec.path, "name": spec.hub_config, "data_files": list(spec.data_files) or None}
+        arguments: dict[str, Any] = {
+            "path": spec.path,
+            "name": spec.hub_config,
+            "data_files": list(spec.data_files) or None,
+        }
         arguments |= {"revision": spec.revision, **spec.load_options, "split": split}
         failure = None
         if os.path.isfile(spec.path):

@@ -9,26 +9,31 @@ import re
 from collections.abc import Iterator
 
 from mlx_dataprep.errors import SourceError
-from mlx_dataprep.findings import Fault, size_text
+from mlx_dataprep.findings import Fault, quoted, size_text
+from mlx_dataprep.progress import Progress
 from mlx_dataprep.records import MAX_DEPTH
 from mlx_dataprep.sources.files import is_conversation
 from mlx_dataprep.sources.raw import BadRow, Row, json_row, too_long
-from mlx_dataprep.sources.streams import CHUNK
 
 # A string that is not closed ends with its line, which keeps the damage to one row.
 _STRING = rb'"(?:[^"\\\n]++|\\.?)*+"?'
 _TO_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|%s)*+' % _STRING)
 _SCALAR = re.compile(rb'(?:%s|.)(?:[^"\[\]{,\n]++|%s)*+' % (_STRING, _STRING), re.DOTALL)
 _BETWEEN = re.compile(rb"(?:[ \t\r\n,]++|\xef\xbb\xbf)*+")
-_WRAPPER = re.compile(rb'\{\s*"(?:data|rows|records|examples|items)"\s*:\s*(?=\[\s*\{)')
+# {"version": 1, "data": [...], "total": 2}: the rows, with notes about them on either side.
+_NOTE = rb'"[^"\\]*+"\s*:\s*(?:%s|[\w.+-]++)' % _STRING
+_WRAPPER = re.compile(rb'\{\s*((?:%s\s*,\s*)*+)"(?:data|rows|records|examples|items)"\s*:\s*(?=\[\s*\{)' % _NOTE)
+_CLOSING_NOTE = re.compile(_NOTE)
+_LOOKAHEAD = 2**16
 # How far past the limits a row is followed, in order to find the rows after it.
 _PATIENCE_BYTES = 32 * 2**20
 _PATIENCE_DEPTH = 200_000
 
 
 class JsonDocument:
-    def __init__(self, name: str, chunks: Iterator[bytes], limit: int, encoding: str) -> None:
+    def __init__(self, name: str, chunks: Iterator[bytes], limit: int, encoding: str, progress: Progress) -> None:
         self._name, self._chunks, self._limit, self._encoding = name, chunks, limit, encoding
+        self._progress = progress
         self._data, self._at, self._line = b"", 0, 1
         self._opening = b""  # how a row starts if it has a line of its own: a line end, its indent and a brace
         self._damaged = False  # a row's brackets did not pair up, so the layout is the better guide
@@ -42,6 +47,9 @@ class JsonDocument:
                 self._move(1)
             elif not closers and (opened := self._open_rows()):
                 closers = opened
+            elif closers == b"}" and (note := _CLOSING_NOTE.match(self._data, self._at)):
+                self._leave_out(note[0])
+                self._move(len(note[0]))
             else:
                 row = self._row()
                 yield row
@@ -53,19 +61,25 @@ class JsonDocument:
 
     def _open_rows(self) -> bytes:
         """Step into a list of rows, bare or as in {"data": [...]}, if one starts here. Returns what will close it."""
-        self._more(CHUNK - (len(self._data) - self._at))
+        self._more(_LOOKAHEAD - (len(self._data) - self._at))
         wrapper = _WRAPPER.match(self._data, self._at)
         start = wrapper.end() if wrapper else self._at
         if self._data[start] != ord("["):
             return b""
         try:
-            ahead = self._data[start + 1 : start + 2**16].decode(errors="replace").lstrip()
+            ahead = self._data[start + 1 : start + _LOOKAHEAD].decode(errors="replace").lstrip()
             if is_conversation([json.JSONDecoder().raw_decode(ahead)[0]]):
                 return b""
         except (ValueError, RecursionError):
             pass
+        self._leave_out(wrapper[1] if wrapper else b"")
         self._move(start + 1 - self._at)
         return b"]}" if wrapper else b"]"
+
+    def _leave_out(self, notes: bytes) -> None:
+        for note in _CLOSING_NOTE.findall(notes):
+            key = note.split(b'"')[1].decode(errors="replace")
+            self._progress.note(f"{self._name}: left out {quoted(key)}, which is outside the list of rows.")
 
     def _row(self) -> Row:
         length = self._length()

@@ -10,6 +10,14 @@ from mlx_dataprep.records import MAX_DEPTH
 
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_STRANGERS = {
+    "\ufeff": "a byte-order mark",
+    "```": "a Markdown code fence",
+    "//": "a comment",
+    "/*": "a comment",
+    "#": "a comment",
+    "'": "a single quote, as Python prints them,",
+}
 _TOO_DEEP = f"The row nests lists and objects more than {MAX_DEPTH} deep."
 
 
@@ -77,13 +85,14 @@ def decode_utf8(data: bytes) -> str:
 
 
 def _syntax(error: json.JSONDecodeError) -> str:
-    if error.doc.startswith("\ufeff"):
-        return "Not valid JSON: a byte-order mark at column 1."
+    for start, stranger in _STRANGERS.items():
+        if error.doc.startswith(start, error.pos):
+            return f"Not valid JSON: {stranger} at column {error.colno:,}."
     cause = error.msg.removesuffix(" at").removesuffix(" starting")
     cause = cause[0].lower() + cause[1:]
     text = error.doc.rstrip()
     if error.pos >= len(text):
-        return f"Not valid JSON: the row ends too early, at column {len(text) - text.rfind(chr(10)):,} ({cause})."
+        return f"Not valid JSON: the row ends too early, at column {len(text) - text.rfind(chr(10)):,}."
     line = f" of the row's line {error.lineno:,}" if "\n" in text else ""
     return f"Not valid JSON: {cause} at column {error.colno:,}{line}."
 

@@ -11,7 +11,7 @@ from mlx_dataprep.records import MAX_LINE_BYTES, SourceFile
 from mlx_dataprep.settings.dataset import DatasetSpec
 from mlx_dataprep.sources import streams
 from mlx_dataprep.sources.columnar import read_columnar
-from mlx_dataprep.sources.files import binary_container, find_files, suffix, text_container, unreadable
+from mlx_dataprep.sources.files import SUFFIXES, binary_container, find_files, suffix, text_container, unreadable
 from mlx_dataprep.sources.hub import HubDataset, needs_datasets
 from mlx_dataprep.sources.json_document import JsonDocument
 from mlx_dataprep.sources.raw import BadRow, RawRow, Row, bad_encoding, json_row, too_long
@@ -71,13 +71,14 @@ class Source:
     def _text_rows(self, name: str, head: bytes, chunks: Iterator[bytes], codec: str, *, marked: bool) -> Iterator[Row]:
         container, encoding = text_container(name, head), codec.upper()
         if container == "json":
-            return iter(JsonDocument(name, chunks, self._limit, encoding))
+            return iter(JsonDocument(name, chunks, self._limit, encoding, self._progress))
         lines = streams.split_lines(chunks, self._limit)
-        if container != "jsonl":
+        if container != "jsonl" or (suffix(name) not in SUFFIXES and not head.lstrip().startswith((b"{", b"["))):
             layout = find_layout(head, self.spec.mapping.values(), tabs=suffix(name) != ".csv")
-            # Spreadsheets save tables as .txt too.
+            # Spreadsheets save tables as .txt too, and a pipe has no name.
             if container == "table" or (layout.named > 1 and layout.fit > 0.5):
                 return read_table(name, lines, layout, self._limit, encoding, self._progress)
+        if container == "text":
             return self._line_rows(name, lines, encoding, as_json=False)
         if codec != "utf-8":
             self.faults.append(Fault("foreign-encoding", f"The file is {encoding}, not UTF-8.").at(name))
