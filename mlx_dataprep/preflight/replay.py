@@ -16,7 +16,7 @@ def _names(text: str) -> frozenset[str]:
 
 
 _STRIDING = _names("AsStrided Broadcast BroadcastAxes Slice Split Transpose")
-_VIEWS = _STRIDING | _names("Copy Depends ExpandDims Squeeze StopGradient View")
+_VIEWS = _STRIDING | _names("Copy CustomTransforms Depends ExpandDims Squeeze StopGradient View")
 _RESHAPES = _names("Contiguous Flatten Reshape Unflatten")
 _FUSABLE = _names(
     "Abs Add AsType BitwiseBinary Broadcast Ceil Cos Divide Equal Erf Exp Expm1 Floor Greater GreaterEqual Less "
@@ -24,9 +24,7 @@ _FUSABLE = _names(
     "Remainder Round Select Sigmoid Sign Sin Sqrt Square Subtract Tanh"
 )
 # These may write over an input that nothing else needs.
-_IN_PLACE = _FUSABLE | _names(
-    "CrossEntropyVJP Fused LayerNorm LayerNormVJP RMSNorm RMSNormVJP RoPE Scatter ScatterAxis SliceUpdate Softmax"
-)
+_IN_PLACE = _FUSABLE | _names("CrossEntropyVJP Fused LayerNorm RMSNorm RoPE Scatter ScatterAxis SliceUpdate Softmax")
 _FUSION_DEPTH = 11
 _SEARCH_WIDTH = 20
 _QUEUED_TASKS = 10.5  # MLX waits once more than ten are queued
@@ -122,15 +120,16 @@ class _Heap:
         view = operation.name in _VIEWS or (operation.name in _RESHAPES and inputs[0].dense)
         for index, output in enumerate(operation.outputs):
             if view:
-                shared = inputs[index if operation.name == "Depends" else 0]
+                passed = {"Depends": index, "CustomTransforms": index - len(operation.outputs)}
+                shared = inputs[passed.get(operation.name, 0)]
                 output.dense = shared.dense and operation.name not in _STRIDING
             else:
                 shared = _donor(operation, output)
-            if shared and shared.buffer:
+            if not shared:
+                self.allocate(output)
+            elif shared.buffer:  # a constant has none
                 output.buffer = shared.buffer
                 shared.buffer.readers += output.readers
-            else:
-                self.allocate(output)
         read = [array.buffer for array in inputs if array.buffer]
         for buffer in read:
             buffer.readers -= 1
@@ -150,7 +149,8 @@ class _Heap:
 
 
 def _donor(operation: Operation, output: Array) -> Array | None:
-    if operation.name in _IN_PLACE and output is operation.outputs[0]:
+    # Each of several outputs holds a reference to the inputs, so none of them is free to be written over.
+    if operation.name in _IN_PLACE and len(operation.outputs) == 1:
         size = prod(output.shape) * output.item_size
         for array in operation.inputs:
             buffer = array.buffer
@@ -168,23 +168,40 @@ def _fuse(tape: list[Operation], results: set[Array]) -> None:
             readers.setdefault(array, []).append(operation)
     fused: set[Operation] = set()
 
-    def gather(operation: Operation, group: dict[Operation, None], depth: int) -> None:
-        group[operation] = None
+    def gather(operation: Operation, group: set[Operation], depth: int) -> None:
+        group.add(operation)
         for array in operation.inputs:
             source = array.source
             if source and source.name in _FUSABLE and depth < _FUSION_DEPTH and source not in group:
                 alone = all(reader in group for reader in readers[array])
-                if source.name == "Broadcast" or (alone and array not in results):
+                if source.name == "Broadcast" or (alone and (array not in results or array.shape == shape)):
                     gather(source, group, depth + 1)
 
     for root in reversed(tape):
         if root.name in _FUSABLE and root.name != "Broadcast" and root not in fused:
-            group: dict[Operation, None] = {}
+            group: set[Operation] = set()
+            shape = root.outputs[0].shape
             gather(root, group, 1)
             if len(group) > 1:
-                fused.update(group)
-                outside = (array for member in group for array in member.inputs if array.source not in group)
-                root.name, root.inputs = "Fused", list(dict.fromkeys(outside))
+                fused |= group
+                _merge(root, group, results)
+
+
+def _merge(root: Operation, group: set[Operation], results: set[Array]) -> None:
+    reached: dict[Array, None] = {}
+
+    def visit(operation: Operation) -> None:
+        for array in operation.inputs:
+            if array not in reached:
+                if array.source and array.source in group:
+                    visit(array.source)
+                reached[array] = None
+
+    visit(root)
+    root.name, root.inputs = "Fused", [array for array in reached if array.source not in group]
+    root.outputs[:0] = [array for array in reached if array.source in group and array in results]
+    for array in root.outputs:
+        array.source = root
 
 
 def _schedule(outputs: list[Array]) -> list[Operation]:

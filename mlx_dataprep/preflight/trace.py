@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import count
 from typing import Any
 
 import mlx.core as mx
@@ -15,7 +16,7 @@ from mlx_dataprep.preflight.blueprint import Step, Tuning
 from mlx_dataprep.preflight.lazy_model import build, make_optimizer, tune
 from mlx_dataprep.preflight.replay import Array, Graph, Operation, peak_parts
 
-_MARK = (0, 7, 0)  # the shape of an array that no model has
+_MARKED = 12  # more dimensions than any array of a model has
 
 
 def traced_peak(files: ModelFiles, tuning: Tuning, step: Step) -> dict[str, int] | str:
@@ -74,7 +75,7 @@ def _trace(model: Any, optimizer: Any, step: Step) -> Graph:
 def _part(tokens: int, vocabulary: int, trainable: set[tuple[int, ...]], shape: tuple[int, ...]) -> str:
     if shape in trainable or shape[::-1] in trainable:
         return "training_state"
-    if len(shape) > 3 and shape[-2:] == (tokens, tokens):
+    if 3 < len(shape) < _MARKED and shape[-2:] == (tokens, tokens):
         return "attention"
     return "logits" if shape[-1:] == (vocabulary,) else "activations"
 
@@ -82,12 +83,12 @@ def _part(tokens: int, vocabulary: int, trainable: set[tuple[int, ...]], shape: 
 def _read(events: list[dict[str, Any]], part: Callable[[tuple[int, ...]], str]) -> tuple[list[Array], list[Array]]:
     arrays: dict[str, Array] = {}
     ends: dict[str, list[str]] = {}
+    operations = []
     for event in events:
         kind = event["type"]
         if kind == "primitive":
             operation = Operation(event["name"], [arrays[name] for name, _, _ in event["inputs"]])
-            if operation.name == "Depends" and operation.inputs[-1].shape == _MARK:
-                operation.inputs = operation.inputs[len(event["outputs"]) : -1]
+            operations.append(operation)
             for name, shape, dtype in event["outputs"]:
                 arrays[name] = Array(shape, dtype.size, part(shape), operation)
                 operation.outputs.append(arrays[name])
@@ -97,31 +98,52 @@ def _read(events: list[dict[str, Any]], part: Callable[[tuple[int, ...]], str]) 
             ends[kind] = [name for name, _, _ in event[kind]]
             if kind == "inputs":
                 arrays |= {name: Array(shape, dtype.size, "weights") for name, shape, dtype in event[kind]}
+    _rewire_checkpoints(operations)
     return [arrays[name] for name in ends["inputs"]], [arrays[name] for name in ends["outputs"]]
 
 
 def _checkpoint_layers(model: Any) -> None:
     """`mx.checkpoint` cannot be exported, so each layer runs twice here: once for its value, once for its gradient.
 
-    A marked node joins the two, and `_read` cuts its forward edge to the second run. As in mlx-lm, only layers of the
-    first layer's class are checkpointed.
+    The node that joins the two runs is marked by a number of dimensions of its own, which its gradient then has too.
+    As in mlx-lm, only layers of the first layer's class are checkpointed.
     """
     plain: Any = type(model.layers[0])
+    marks = count(_MARKED)
 
     def call(layer: Any, *arguments: Any, **named: Any) -> Any:
         def run(given: Any) -> Any:
             layer.update(given[0])
             return plain.__call__(layer, *given[1], **given[2])
 
-        given = [layer.trainable_parameters(), arguments, named]
+        given, mark = [layer.trainable_parameters(), arguments, named], next(marks)
         values = [mx.stop_gradient(array) for array in _arrays(run(given))]
         again = run(_refill(given, mx.depends(_arrays(given), values)))
-        return _refill(again, mx.depends(_arrays(again), [*values, mx.zeros(_MARK)]))
+        added = [tuple(range(mark - array.ndim)) for array in values]
+        marked = list(map(mx.expand_dims, _arrays(again), added))
+        joined = mx.depends(marked, [*map(mx.stop_gradient, _arrays(given)), *values])
+        return _refill(again, map(mx.squeeze, joined, added))
 
     checkpointed = type(plain.__name__, (plain,), {"__call__": call})
     for layer in model.layers:
         if type(layer) is plain:
             object.__setattr__(layer, "__class__", checkpointed)
+
+
+def _rewire_checkpoints(operations: list[Operation]) -> None:
+    """Give the graph MLX's own form: the first run feeds the next layer, and the second waits for the gradient."""
+    reruns: dict[Array, Operation] = {}
+    waiting: dict[int, Operation] = {}
+    for operation in operations:
+        mark = len(operation.outputs[0].shape)
+        if operation.name == "Depends" and mark < _MARKED:
+            reruns[operation.inputs[-1]] = operation
+        elif operation.name == "Depends":
+            waiting[mark] = rerun = reruns[operation.inputs[-1]]
+            rerun.inputs[len(rerun.outputs) :] = operation.outputs
+            operation.name, operation.inputs = "CustomTransforms", operation.inputs[len(operation.outputs) :]
+        elif operation.name == "ExpandDims" and mark in waiting:
+            waiting[mark].inputs += operation.inputs
 
 
 def _arrays(tree: Any) -> list[Any]:
