@@ -22,7 +22,7 @@ def adapter_faults(settings: Settings, *, launching: bool) -> Iterator[Fault]:
             hint = "Name one with --adapter-path, or pass --adapter-path '' to test the base model."
             yield Fault("invalid-setting", f"There is no adapter to test in {folder}.", hint, soft=not launching)
         return
-    place = _existing(folder)
+    place = nearest_existing(folder)
     if not (place.is_dir() and os.access(place, os.W_OK | os.X_OK)):
         message = f"The adapter cannot be saved in {folder}: {place} is no folder that you can write to."
         yield Fault("invalid-setting", message, "Choose another --adapter-path.", soft=not launching)
@@ -51,7 +51,7 @@ def disk_faults(
     disks: dict[int, list[tuple[Path, int, str, str]]] = {}
     for path, size, what, remedy in needs:
         if size:
-            place = _existing(path)
+            place = nearest_existing(path)
             disks.setdefault(place.stat().st_dev, []).append((place, size, what, remedy))
     for shared in disks.values():
         places, sizes, whats, remedies = zip(*shared, strict=True)
@@ -68,7 +68,6 @@ def _download_bytes(model: ModelFiles) -> int:
     return max(model.weight_bytes - sum(path.stat().st_size for path in weight_files(model.folder)), 0)
 
 
-def _existing(path: Path) -> Path:
-    """The path, or the nearest one above it that exists."""
+def nearest_existing(path: Path) -> Path:
     path = path.absolute()
     return next(place for place in (path, *path.parents) if os.path.exists(place))

@@ -19,7 +19,7 @@ _OPTIMIZERS = {"adam": "Adam", "adamw": "AdamW", "muon": "Muon", "sgd": "SGD", "
 
 def describe(files: ModelFiles, tuning: Tuning) -> Blueprint:
     config = files.config
-    if "model_file" not in config:
+    if config.get("model_file") is None:
         try:
             _get_classes(config)
         except (ValueError, KeyError, TypeError):

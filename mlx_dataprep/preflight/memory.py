@@ -10,6 +10,7 @@ from mlx_dataprep.preflight.blueprint import Blueprint, Modeller, Step, Tuning
 from mlx_dataprep.preflight.machine import Budget
 from mlx_dataprep.preflight.nested import lora_faults, uses_epochs
 from mlx_dataprep.preflight.optimizer import optimizer_faults
+from mlx_dataprep.preflight.plan import Plan
 from mlx_dataprep.settings.merge import Settings, flag_name
 from mlx_dataprep.settings.trainer import Trainer
 
@@ -82,15 +83,19 @@ def least_bytes(work: Workload, blueprint: Blueprint) -> int:
     return blueprint.weight_bytes + adapter + max(needs)
 
 
-def memory_faults(budget: Budget, peak: int | None, least: int, hint: str, *, launching: bool) -> Iterator[Fault]:
+def memory_faults(plan: Plan, budget: Budget, *, launching: bool) -> Iterator[Fault]:
+    peak, least, hint = plan.peak_bytes, plan.least_bytes, plan.advice
     limit = f"{size_text(budget.size)} ({budget.source})"
     if least > budget.size:
-        likely = f", and probably {size_text(peak)}," if peak and size_text(peak) != size_text(least) else ""
-        message = f"The run needs at least {size_text(least)}{likely} of {limit}."
+        likely = f", probably {size_text(peak)}" if peak and size_text(peak) != size_text(least) else ""
+        message = f"The run needs at least {size_text(least)}{likely}, and has {limit}."
         yield Fault("out-of-memory", message, hint, soft=not (launching or budget.stated))
     elif peak and peak > TIGHT * budget.size:
         verdict = "will probably not fit in" if peak > budget.size else "leaves little of"
         yield Fault("memory-tight", f"The estimated peak of {size_text(peak)} {verdict} {limit}.", hint)
+    elif peak is None and budget.stated:
+        message = f"The run may not fit in {limit}. Its memory is not modelled: {plan.not_modelled}."
+        yield Fault("memory-tight", message, f"On the Mac, train --trial measures it. {hint}")
 
 
 def advice(work: Workload, blueprint: Blueprint, peak: int | None, least: int) -> str:

@@ -119,12 +119,9 @@ class _Heap:
         inputs = operation.inputs
         view = operation.name in _VIEWS or (operation.name in _RESHAPES and inputs[0].dense)
         for index, output in enumerate(operation.outputs):
-            if view:
-                passed = {"Depends": index, "CustomTransforms": index - len(operation.outputs)}
-                shared = inputs[passed.get(operation.name, 0)]
+            shared = _viewed(operation, index) if view else _donor(operation, output)
+            if view and shared:
                 output.dense = shared.dense and operation.name not in _STRIDING
-            else:
-                shared = _donor(operation, output)
             if not shared:
                 self.allocate(output)
             elif shared.buffer:  # a constant has none
@@ -146,6 +143,12 @@ class _Heap:
             if not buffer.queued and not buffer.readers:
                 self._parts[buffer.part] -= buffer.size
                 self._total -= buffer.size
+
+
+def _viewed(operation: Operation, output: int) -> Array:
+    if operation.name == "CustomTransforms":
+        return operation.inputs[output - len(operation.outputs)]
+    return operation.inputs[output if operation.name == "Depends" else 0]
 
 
 def _donor(operation: Operation, output: Array) -> Array | None:

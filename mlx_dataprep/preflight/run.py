@@ -60,7 +60,7 @@ def preflight(
         plan = _plan(work, batches, blueprint)
         if trainer.trains:
             faults += _batch_faults(work, batches)
-        faults += memory.memory_faults(work.budget, plan.peak_bytes, plan.least_bytes, plan.advice, launching=launching)
+        faults += memory.memory_faults(plan, work.budget, launching=launching)
 
     faults += located(settings, "adapter_path", adapter_faults(settings, launching=launching))
     adapter_bytes = blueprint.trainable_bytes
