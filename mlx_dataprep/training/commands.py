@@ -1,0 +1,107 @@
+"""Command lines: the trainer's own, and those that a user is told to run."""
+
+import random
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from mlx_dataprep.errors import UsageError
+from mlx_dataprep.model.files import WEIGHT_FILES, ModelFiles, has_weights
+from mlx_dataprep.settings.fields import about
+from mlx_dataprep.settings.merge import TRAINER_FIELDS, Settings, flag_name
+from mlx_dataprep.settings.trainer import Trainer
+from mlx_dataprep.storage.atomic import atomic_file
+from mlx_dataprep.storage.cache import cache_home
+from mlx_dataprep.storage.hashing import json_sha256
+from mlx_dataprep.training.job import Job, encode
+
+# Unbuffered, in UTF-8 mode, and without the working folder on the import path.
+PYTHON = [sys.executable, "-u", "-X", "utf8", "-P"]
+# What mlx_lm.lora cannot do by itself.
+_OWN_OPTIONS = ("train_on", "hosts", "hostfile", "resume")
+
+
+def program(name: str) -> str:
+    """A script of this environment, by its bare name only if the shell would find the same one."""
+    beside = Path(sysconfig.get_path("scripts"), name)
+    found = shutil.which(name)
+    return str(beside) if beside.exists() and not (found and beside.samefile(found)) else name
+
+
+def _changed(trainer: Trainer, *, flags: bool) -> dict[str, Any]:
+    defaults = Trainer()
+    names = [name for name, declared in TRAINER_FIELDS.items() if about(declared).flag == flags]
+    return {name: getattr(trainer, name) for name in names if getattr(trainer, name) != getattr(defaults, name)}
+
+
+def _as_flags(values: dict[str, Any]) -> list[str]:
+    words = []
+    for name, value in values.items():
+        if value is True:
+            words.append(flag_name(name))
+        elif isinstance(value, str) and value.startswith("-"):
+            words.append(f"{flag_name(name)}={value}")
+        elif value is not None and value is not False:
+            words += [flag_name(name), str(value)]
+    return words
+
+
+def trainer_flags(trainer: Trainer) -> list[str]:
+    return _as_flags(_changed(trainer, flags=True))
+
+
+def recipe_only(trainer: Trainer) -> dict[str, Any]:
+    """The changed settings that have no flag."""
+    return _changed(trainer, flags=False)
+
+
+def child_command(job: Job) -> list[str]:
+    command = [*PYTHON, "-m", "mlx_dataprep.training.child", encode(job)]
+    if not job.launcher:
+        return command
+    launcher = shutil.which(program("mlx.launch"))
+    if not launcher:
+        raise UsageError("mlx.launch is not installed beside this Python. Install mlx again.")
+    # With the launcher's fixed default, two runs on one machine would join each other's ring.
+    port = random.SystemRandom().randrange(29000, 32000)
+    return [launcher, *job.launcher, f"--starting-port={port}", "--", *command]
+
+
+def equivalent_command(job: Job, settings: Settings) -> list[str]:
+    """Plain `mlx_lm.lora` where it can do the same run, and otherwise this product on the frozen copy."""
+    flags = trainer_flags(job.trainer)
+    if recipe := recipe_only(job.trainer):
+        flags += ["-c", str(_stored_recipe(recipe))]
+    own = {name: settings.value(name) for name in _OWN_OPTIONS}
+    if not any(own.values()):
+        return ["env", "PYTHONUTF8=1", program("mlx_lm.lora"), *flags]
+    flags[flags.index("--model") + 1] = job.model_id
+    own |= {"revision": job.revision, "overwrite": settings.options.overwrite}
+    waivers = [word for rule in settings.options.allow for word in ("--allow", rule)]
+    return [program("mlx-dataprep"), "train", *flags, *_as_flags(own), *waivers]
+
+
+def _stored_recipe(recipe: dict[str, Any]) -> Path:
+    """The user's own file may name other data, so the trainer gets one that holds only what no flag can say."""
+    text = yaml.safe_dump(recipe)
+    path = (cache_home() / "recipes" / f"{json_sha256(text)[:16]}.yaml").absolute()
+    if not path.exists():
+        with atomic_file(path) as draft:
+            draft.write_text(text)
+    return path
+
+
+def download_command(model: ModelFiles) -> list[str] | None:
+    """What puts the weights into the pinned snapshot, if they are not there yet."""
+    if model.revision is None or has_weights(model.folder):
+        return None
+    return [program("hf"), "download", model.id, "--revision", model.revision, "--include", WEIGHT_FILES[0]]
+
+
+def generate_command(model: str, adapter: Path, trust_remote_code: bool) -> list[str]:
+    values = {"model": model, "adapter_path": str(adapter), "trust_remote_code": trust_remote_code, "prompt": "Hello"}
+    return [program("mlx_lm.generate"), *_as_flags(values)]

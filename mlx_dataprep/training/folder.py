@@ -1,0 +1,215 @@
+"""The adapter's folder: weights, checkpoints, `run.json` and `metrics.jsonl`."""
+
+import json
+import math
+import os
+import re
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from mlx_dataprep.errors import SourceError, first_line
+from mlx_dataprep.records import Json
+from mlx_dataprep.storage.atomic import atomic_file, writing
+from mlx_dataprep.training.job import Outcome
+
+SCHEMA = 1
+WEIGHTS = "adapters.safetensors"
+CONFIG = "adapter_config.json"
+RECORD = "run.json"
+METRICS = "metrics.jsonl"
+LOG = "train.log"
+_PENDING = "next."
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def checkpoint_name(iteration: int) -> str:
+    return f"{iteration:07d}_{WEIGHTS}"
+
+
+class Best(msgspec.Struct):
+    file: str
+    iteration: int
+    val_loss: float
+
+
+class Record(msgspec.Struct, kw_only=True):
+    """`run.json`. It holds no training data."""
+
+    schema: int = SCHEMA
+    outcome: Outcome = "running"
+    message: str = ""
+    started: str = ""
+    ended: str | None = None
+    frozen_id: str
+    manifest_sha256: str
+    model: dict[str, str | None]
+    settings: dict[str, Any]
+    versions: dict[str, str | None] = {}
+    ranks: int = 1
+    resumed_from: int | None = None
+    saved_iteration: int | None = None  # the iteration that adapters.safetensors holds
+    best: Best | None = None
+    peak_bytes: int | None = None
+    test_loss: float | None = None
+    trial: dict[str, int | float] | None = None
+    pid: int | None = None
+    pid_started: float | None = None
+
+    def is_alive(self) -> bool:
+        """Process ids are reused, so the process must also be of the right age."""
+        import psutil
+
+        with suppress(psutil.Error, ValueError, OverflowError):
+            if self.pid and self.pid_started:
+                process = psutil.Process(self.pid)
+                return process.status() != psutil.STATUS_ZOMBIE and abs(process.create_time() - self.pid_started) < 5
+        return False
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """A run that replaces an adapter keeps its records as `next.*` until it has sound weights of its own.
+
+    Up to then the old adapter stays whole, with its own records, whatever becomes of the new run.
+    """
+
+    path: Path
+
+    @property
+    def replacing(self) -> bool:
+        return (self.path / (_PENDING + RECORD)).exists()
+
+    def _latest(self, name: str) -> Path:
+        return self.path / (_PENDING + name if self.replacing else name)
+
+    def checkpoints(self) -> dict[int, Path]:
+        names = os.listdir(self.path) if self.path.is_dir() else []
+        matches = [re.fullmatch(rf"([0-9]{{7,}})_{re.escape(WEIGHTS)}", name) for name in names]
+        return dict(sorted((int(match[1]), self.path / match[0]) for match in matches if match))
+
+    def has_adapter(self) -> bool:
+        return (self.path / WEIGHTS).exists() or bool(self.checkpoints())
+
+    def begin(self, record: Record) -> None:
+        start = record.resumed_from
+        for name in (RECORD, METRICS):
+            (self.path / (_PENDING + name)).unlink(missing_ok=True)
+        prefix = _PENDING if start is None and self.has_adapter() else ""
+        kept = [] if start is None else [line for line in self.metrics() if line["iteration"] <= start]
+        with atomic_file(self.path / (prefix + METRICS)) as draft:
+            draft.write_text("".join(json.dumps(line) + "\n" for line in kept))
+        _write_record(self.path / (prefix + RECORD), record)
+
+    def rewind(self, iteration: int, weights: Path) -> None:
+        """Make `weights` both the adapter and a checkpoint, since the first is about to be replaced."""
+        other = checkpoint_name(iteration) if weights.name == WEIGHTS else WEIGHTS
+        with atomic_file(self.path / other) as draft:
+            shutil.copyfile(weights, draft)
+
+    def take_over(self, *, delete: bool) -> None:
+        """Delete the earlier adapter, or move it into a folder of its own."""
+        if not self.replacing:
+            return
+        aside = next(path for number in count(1) if not (path := self.path / f"earlier-{number}").exists())
+        for path in (*self.checkpoints().values(), *(self.path / name for name in (WEIGHTS, CONFIG, METRICS, RECORD))):
+            if delete:
+                path.unlink(missing_ok=True)
+            elif path.exists():
+                aside.mkdir(exist_ok=True)
+                path.replace(aside / path.name)
+        for name in (METRICS, RECORD):
+            (self.path / (_PENDING + name)).replace(self.path / name)
+
+    def write_record(self, record: Record) -> None:
+        _write_record(self._latest(RECORD), record)
+
+    def latest_record(self) -> Record | None:
+        return _read_record(self._latest(RECORD))
+
+    def current_record(self) -> Record:
+        """The latest record, brought up to date if its run is still going or was killed."""
+        record = self.latest_record()
+        if record and record.outcome == "running" and not record.is_alive():
+            record = self.latest_record()  # it may have ended properly just now
+            if record and record.outcome == "running":
+                record.outcome = "interrupted"
+                record.message = "Its process is gone: it was killed, or the machine restarted."
+        if record is None:
+            raise SourceError(f"{self.path} has no {RECORD}. Name the --adapter-path of a run of mlx-dataprep train.")
+        if record.ended is None and not self.replacing:
+            record.saved_iteration = max([record.saved_iteration or 0, *self.checkpoints()]) or None
+            record.best = self.best(record.saved_iteration)
+        return record
+
+    def adapter_record(self) -> Record | None:
+        """That of the run whose weights are here."""
+        return _read_record(self.path / RECORD)
+
+    def add_metrics(self, values: Json) -> None:
+        """JSON has no NaN or infinity, so they become null."""
+        line = {name: value if math.isfinite(value) else None for name, value in values.items()}
+        path = self._latest(METRICS)
+        with writing(path), path.open("a") as stream:
+            stream.write(json.dumps({"schema": SCHEMA, "time": now()} | line) + "\n")
+
+    def metrics(self) -> list[Json]:
+        """A line that a crash has torn is passed over."""
+        lines = []
+        with suppress(FileNotFoundError), self._latest(METRICS).open("rb") as stream:
+            for text in stream:
+                with suppress(ValueError):
+                    line = json.loads(text)
+                    if isinstance(line, dict) and isinstance(line.get("iteration"), int):
+                        lines.append(line)
+        return lines
+
+    def best(self, saved_iteration: int | None) -> Best | None:
+        """The trainer validates just before a step and saves just after it, so the two are one iteration apart."""
+        if self.replacing:
+            return None
+        files = {iteration: path.name for iteration, path in self.checkpoints().items()}
+        if saved_iteration:
+            files = {saved_iteration: WEIGHTS} | files
+        candidates = {
+            iteration: Best(files[iteration], iteration, loss)
+            for measured, loss in losses(self.metrics(), "val_loss")
+            if measured and (iteration := measured if measured in files else measured + 1) in files
+        }
+        return min(candidates.values(), key=lambda candidate: candidate.val_loss, default=None)
+
+
+def losses(metrics: list[Json], name: str) -> list[tuple[int, float]]:
+    """The finite ones, each with its iteration."""
+    return [(line["iteration"], line[name]) for line in metrics if isinstance(line.get(name), int | float)]
+
+
+def _write_record(path: Path, record: Record) -> None:
+    with atomic_file(path) as draft:
+        draft.write_text(json.dumps(as_json(record), indent=2) + "\n")
+
+
+def as_json(record: Record) -> Json:
+    """An infinite setting is kept as text."""
+    return json.loads(json.dumps(msgspec.to_builtins(record)), parse_constant=str)
+
+
+def _read_record(path: Path) -> Record | None:
+    try:
+        content = json.loads(path.read_bytes())
+        if isinstance(content, dict) and content.get("schema", SCHEMA) > SCHEMA:
+            raise SourceError(f"{path} was written by a newer mlx-dataprep. Upgrade this one.")
+        return msgspec.convert(content, Record)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (ValueError, TypeError, RecursionError, msgspec.ValidationError) as error:
+        raise SourceError(f"{path} is no record of a run: {first_line(error)}. Restore it, or train afresh.") from None

@@ -1,0 +1,89 @@
+"""Runs a command so that nothing it starts can outlive this process."""
+
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import IO
+
+Echo = Callable[[bytes], None]
+GRACE_SECONDS = 5
+_TAIL_BYTES = 2**14
+# It leads the command's process group and kills it when its input closes, which the system does even if we are
+# killed. A thread in the trainer could not promise that: it cannot run while MLX holds the interpreter.
+_WATCHDOG = ["/bin/sh", "-c", "trap '' HUP INT TERM TSTP; echo; read line; kill -s KILL 0"]
+
+
+@dataclass
+class Exit:
+    status: int = 0  # negative for a signal
+    tail: str = ""  # the end of what it wrote to the pipe
+    interrupt: int | None = None  # the signal that we received and passed on
+
+
+def watch(command: list[str], echo: Echo, *, direct: bool) -> Exit:
+    """Pass the command's output to `echo`. With `direct` its stdout is our stderr, so it can draw on a terminal."""
+    result, pipe = Exit(), subprocess.PIPE
+    reading, writing = os.pipe()
+    with open(reading, "rb", buffering=0) as output:
+        reader = threading.Thread(target=_drain, args=(output, echo, result), daemon=True)
+        with subprocess.Popen(_WATCHDOG, stdin=pipe, stdout=pipe, process_group=0) as watchdog:
+            assert watchdog.stdout
+            watchdog.stdout.readline()  # its traps are set
+            with open(writing, "wb") as sink:
+                # Its input stays open and silent: mlx.launch spins on a closed one.
+                child = subprocess.Popen(
+                    command, stdin=pipe, stdout=2 if direct else sink, stderr=sink, process_group=watchdog.pid
+                )
+            reader.start()
+            with _forwarding(watchdog.pid, result):
+                result.status = child.wait()
+        child.communicate()
+        reader.join(GRACE_SECONDS)
+    return result
+
+
+def _drain(output: IO[bytes], echo: Echo, result: Exit) -> None:
+    tail = b""
+    with suppress(ValueError):  # closed on us, because a process that left the group still holds the other end
+        while chunk := output.read(_TAIL_BYTES):
+            tail = (tail + chunk)[-_TAIL_BYTES:]
+            result.tail = tail.decode(errors="replace")
+            if result.interrupt is None:
+                with suppress(OSError):
+                    echo(chunk)
+
+
+@contextmanager
+def _forwarding(group: int, result: Exit) -> Iterator[None]:
+    """The terminal signals only our own group. A second interrupt, or the end of the grace period, kills."""
+
+    def send(number: int) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(group, number)
+
+    def interrupt(number: int, _: object) -> None:
+        again, result.interrupt = result.interrupt, result.interrupt or number
+        send(signal.SIGKILL if again else number)
+        if not again:
+            deadline.start()
+
+    def suspend(number: int, _: object) -> None:
+        send(number)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        send(signal.SIGCONT)
+
+    deadline = threading.Timer(GRACE_SECONDS, send, [signal.SIGKILL])
+    handlers = {signal.SIGINT: interrupt, signal.SIGTERM: interrupt, signal.SIGTSTP: suspend}
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+        handlers[signal.SIGHUP] = interrupt
+    before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+    try:
+        yield
+    finally:
+        deadline.cancel()
+        for number, previous in before.items():
+            signal.signal(number, previous)

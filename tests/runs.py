@@ -1,0 +1,97 @@
+"""What the tests of training share: real runs, and ways to look at them."""
+
+import json
+import os
+import subprocess
+import sysconfig
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+from safetensors.numpy import load_file
+
+from mlx_dataprep.training.folder import Record
+
+SCRIPTS = Path(sysconfig.get_path("scripts"))
+ENDLESS = ["--iters", "100000", "--save-every", "50", "--steps-per-report", "5"]
+
+
+def train_command(model, *arguments):
+    return [str(word) for word in (SCRIPTS / "mlx-dataprep", "train", "--model", model, "--num-layers", 2, *arguments)]
+
+
+def run(command, cwd=None, env=None):
+    cache = {"MLX_DATAPREP_CACHE": str(Path(cwd, ".cache"))} if cwd else {}
+    env = os.environ | cache | (env or {})
+    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, encoding="utf-8", timeout=600)
+
+
+def train(model, *arguments, expect=0, **options):
+    done = run(train_command(model, *arguments), **options)
+    assert done.returncode == expect, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+@contextmanager
+def started(command):
+    """A process, with its output in out.txt and err.txt, which does not outlive the test."""
+    with open("out.txt", "wb") as out, open("err.txt", "wb") as err:
+        process = subprocess.Popen(command, stdout=out, stderr=err)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 300
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return value
+
+
+def descendants(pid):
+    return psutil.Process(pid).children(recursive=True)
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def read_record(folder, name="run.json"):
+    return json.loads(Path(folder, name).read_text())
+
+
+def same_weights(first, second):
+    one, other = load_file(first), load_file(second)
+    return one.keys() == other.keys() and all(np.array_equal(one[name], other[name]) for name in one)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def make_record(**fields):
+    settings = {
+        "model": "/snapshots/c0ffee",
+        "iters": 100,
+        "fine_tune_type": "lora",
+        "num_layers": 2,
+        "lora_parameters": {"rank": 8, "scale": 20.0, "dropout": 0.0},
+        "trust_remote_code": False,
+        "dataprep": {"revision": None},
+    } | fields.pop("settings", {})
+    defaults = {
+        "frozen_id": "abc",
+        "manifest_sha256": "0" * 64,
+        "model": {"id": "org/name", "revision": "c0ffee"},
+        "started": "2025-01-01T00:00:00+00:00",
+    }
+    return Record(settings=settings, **defaults | fields)
