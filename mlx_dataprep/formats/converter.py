@@ -36,10 +36,15 @@ class Converter:
         self.type = stated and (table.builtin_name(stated, rl="rl" in spec.options) or stated)
         self._custom = table.custom_type(self.type) if self.type and self.type not in table.TYPES else None
         self._converted = False
+        self._kept: set[str] = set()
 
     @property
     def left_out(self) -> list[str]:
         return list(self._reading.left_out)
+
+    @property
+    def never_kept(self) -> list[str]:
+        return [name for name in self._keep if name not in self._kept]
 
     def choose(self, file: str, sample: Sequence[Any]) -> None:
         if self._spec.type == "auto" and sample:
@@ -62,6 +67,7 @@ class Converter:
         if self._keep and isinstance(value, dict):
             fields = Fields(value, self._reading)
             kept = {name: item for name in self._keep if (item := fields.column(name)) is not None}
+            self._kept.update(kept)
             rows = [row | {name: item for name, item in kept.items() if name not in row} for row in rows]
         return [self._as_featured(row) for row in rows] if self._features else rows
 

@@ -133,6 +133,8 @@ def _write(intakes: list[Intake], stream: BinaryIO, result: Conversion) -> Itera
             stream.write(row.data)
             rows += 1
         source, left_out = intake.source, intake.converter.left_out
+        if rows and (missing := intake.converter.never_kept):
+            raise UsageError(f"{source.spec.path} has no {missing[0]!r} to keep.{did_you_mean(missing[0], left_out)}")
         result.sources.append(SourceSummary(source.spec.path, intake.type, rows, left_out, source.revision))
 
 

@@ -95,8 +95,8 @@ class HubDataset:
             datasets.disable_progress_bars()
         with self._explained(failure):
             loaded = datasets.load_dataset(**arguments)
-        if failure:
-            self._use_cached(loaded, arguments["revision"], failure)
+        if failure or self.revision:
+            self._confirm_commit(loaded, arguments["revision"], failure)
         return loaded
 
     def _pin(self, arguments: dict[str, Any]) -> Exception | None:
@@ -113,9 +113,15 @@ class HubDataset:
         arguments["revision"] = self.revision = info.sha
         return None
 
-    def _use_cached(self, loaded: Any, wanted: str | None, failure: Exception) -> None:
-        # `datasets` falls back on its newest copy whatever the revision, in a folder named after the commit.
+    def _confirm_commit(self, loaded: Any, wanted: str | None, failure: Exception | None) -> None:
+        """On any failure `datasets` falls back on its newest cached copy, whose folder is named after its commit."""
         commits = _COMMIT.findall(str(getattr(loaded, "cache_files", "")))
+        if failure is None:
+            if commits and wanted not in commits:
+                raise SourceError(
+                    f"Cannot download {self.spec.path}, and the cached copy is another commit. Try again."
+                )
+            return
         if not commits or wanted not in (None, "main", commits[0]):
             raise SourceError(_explain(self.spec.path, failure))
         self.revision = commits[0]
@@ -125,7 +131,8 @@ class HubDataset:
     def _explained(self, earlier: Exception | None = None) -> Iterator[None]:
         import datasets
 
-        verbosity = datasets.logging.get_verbosity()
+        verbosity, offline = datasets.logging.get_verbosity(), datasets.config.HF_HUB_OFFLINE
+        datasets.config.HF_HUB_OFFLINE = offline or earlier is not None  # or it would retry for minutes
         datasets.logging.set_verbosity(datasets.logging.CRITICAL)
         try:
             yield
@@ -138,6 +145,7 @@ class HubDataset:
             raise SourceError(f"Cannot load the dataset {self.spec.path}: {cause}.") from None
         finally:
             datasets.logging.set_verbosity(verbosity)
+            datasets.config.HF_HUB_OFFLINE = offline
 
 
 def _status(error: BaseException) -> int | None:

@@ -62,6 +62,8 @@ class Source:
             for _ in chunks:
                 pass  # the reader jumps about, so the hash is a pass of its own
             return read_columnar(file.name, file.stream, container)
+        if suffix(file.name) in (".parquet", ".arrow", ".feather") and not unreadable(head):
+            raise SourceError(f"{file.name} is not a parquet or Arrow file. Download or export it again.")
         codec, mark = streams.find_encoding(head, self.spec.encoding)
         head, chunks = streams.peek(streams.as_utf8(chunks, codec, mark))
         if reason := unreadable(head):

@@ -39,7 +39,11 @@ def find_layout(head: bytes, expected: Collection[str], *, tabs: bool) -> Layout
     stated = re.match(r'"?sep=(.)"?[\r\n]', text)
     separators = stated[1] if stated and stated[1] not in '"\r\n' else "\t,;|" if tabs else ",;\t|"
     layouts = [_layout(text, separator, names) for separator in separators]
-    return max(layouts, key=lambda it: (it.named, it.width > 1 and it.fit > 0.5, it.fit, -it.above))
+    top = min(layout.above for layout in layouts)
+    # Any separator fits a file as one column, so that wins only where no other gives a likely header.
+    return max(
+        layouts, key=lambda it: (it.named, it.width > 1 and (it.fit > 0.5 or it.above == top), it.fit, -it.above)
+    )
 
 
 def _layout(text: str, separator: str, names: set[str]) -> Layout:
