@@ -164,6 +164,6 @@ def _what_is_left(folder: RunFolder, record: Record) -> str:
 def _try_command(folder: RunFolder, record: Record) -> list[str]:
     """mlx_lm.generate has no revision flag, so a chosen revision is named by its snapshot."""
     settings = record.settings
-    by_name = record.model["revision"] and not settings["dataprep"]["revision"]
-    model = record.model["id"] if by_name else settings["model"]
+    by_name = record.model.get("revision") and not settings["dataprep"].get("revision")
+    model = record.model.get("id") if by_name else settings["model"]
     return generate_command(str(model), folder.path, settings["trust_remote_code"])

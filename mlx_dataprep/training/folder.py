@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -40,6 +40,16 @@ class Best(msgspec.Struct):
     file: str
     iteration: int
     val_loss: float
+
+
+class _ReadSettings(msgspec.Struct):
+    """The settings that are read back from a record."""
+
+    model: str
+    iters: int
+    trust_remote_code: bool
+    lora_parameters: dict[str, Any]
+    dataprep: dict[str, Any]
 
 
 class Record(msgspec.Struct, kw_only=True):
@@ -130,7 +140,9 @@ class RunFolder:
         for name in (METRICS, RECORD):
             (self.path / (_PENDING + name)).replace(self.path / name)
 
-    def write_record(self, record: Record) -> None:
+    def end(self, record: Record) -> None:
+        for draft in self.path.glob(f".*{WEIGHTS}.*"):  # of a trainer that was killed while it saved
+            draft.unlink(missing_ok=True)
         _write_record(self._latest(RECORD), record)
 
     def latest_record(self) -> Record | None:
@@ -208,7 +220,12 @@ def _read_record(path: Path) -> Record | None:
         content = json.loads(path.read_bytes())
         if isinstance(content, dict) and content.get("schema", SCHEMA) > SCHEMA:
             raise SourceError(f"{path} was written by a newer mlx-dataprep. Upgrade this one.")
-        return msgspec.convert(content, Record)
+        record = msgspec.convert(content, Record)
+        msgspec.convert(record.settings, _ReadSettings)
+        msgspec.convert(
+            [record.started, record.ended or record.started], list[Annotated[datetime, msgspec.Meta(tz=True)]]
+        )
+        return record
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (ValueError, TypeError, RecursionError, msgspec.ValidationError) as error:

@@ -145,5 +145,5 @@ def supervise(run: Run, echo: Echo) -> tuple[Record, int | None]:
     if keeps:
         record.saved_iteration = report.saved_iteration or record.saved_iteration
         record.best = folder.best(record.saved_iteration)
-        folder.write_record(record)
+        folder.end(record)
     return record, ended.interrupt

@@ -44,6 +44,6 @@ def _identity(record: Record) -> dict[str, Any]:
     identity = {"frozen copy's id": record.frozen_id, "model's commit": record.model.get("revision")}
     identity |= {name: settings.get(name) for name in ("fine_tune_type", "num_layers")}
     if settings.get("fine_tune_type") != "full":
-        lora = settings.get("lora_parameters") or {}
+        lora = settings["lora_parameters"]
         identity |= {f"LoRA {name}": lora.get(name) for name in ("rank", "scale", "keys")}
     return identity

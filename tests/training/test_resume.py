@@ -58,7 +58,8 @@ def test_a_failed_attempt_to_replace_an_adapter_does_not_vouch_for_it(folder):
 def test_weights_of_unknown_origin_are_refused(folder):
     with pytest.raises(UsageError, match="no checkpoint"):
         resume_point(RunFolder(Path("nowhere")), make_record(), SILENT)
-    for text, words in (('{"schema": 2}', "newer"), ("{", "no record"), ("[]", "no record")):
+    edited = Path("adapters/run.json").read_text().replace('"iters"', '"steps"')
+    for text, words in (('{"schema": 2}', "newer"), ("{", "no record"), ("[]", "no record"), (edited, "iters")):
         Path("adapters/run.json").write_text(text)
         with pytest.raises(SourceError, match=words):
             resume_point(folder, make_record(), SILENT)
