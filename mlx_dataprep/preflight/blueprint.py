@@ -1,8 +1,9 @@
 """What needs MLX to find out, as plain cached data, so that a repeated check imports neither MLX nor mlx-lm."""
 
 import gc
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -34,10 +35,9 @@ class Step(NamedTuple):
 class Blueprint(NamedTuple):
     unsupported: bool = False  # mlx-lm cannot load the model at all
     unmodelled: str | None = None  # why there is no estimate
-    refusal: str | None = None  # what mlx-lm raises when asked to tune the model so
+    refusal: str | None = None  # why the model cannot be tuned so
     layers: int | None = None
     modules: list[list[str]] | None = None
-    packed: bool = False  # the tuned layers are quantized
     trainable: dict[str, list[int]] | None = None
     # Each of these is certainly needed, on any backend.
     weight_bytes: int = 0
@@ -66,7 +66,7 @@ class Modeller:
         def compute() -> Blueprint:
             from mlx_dataprep.preflight.lazy_model import describe
 
-            with _no_collection():
+            with _modelling():
                 return describe(self.files, tuning)
 
         return self.cache.fetch(("blueprint", self._identity, tuning), Blueprint, compute)
@@ -77,7 +77,7 @@ class Modeller:
         def compute() -> dict[str, int] | str:
             from mlx_dataprep.preflight.trace import traced_peak
 
-            with _no_collection():
+            with _modelling():
                 return traced_peak(self.files, tuning, step)
 
         kind: Any = dict[str, int] | str
@@ -92,12 +92,13 @@ class Modeller:
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
-    """With transformers loaded, the collector would take longer over a graph's many objects than the work does."""
+def _modelling() -> Iterator[None]:
+    """A model's code may print, and the collector would spend longer on a graph's many objects than the work takes."""
     enabled = gc.isenabled()
     gc.disable()
     try:
-        yield
+        with redirect_stdout(sys.stderr):
+            yield
     finally:
         if enabled:
             gc.enable()

@@ -14,40 +14,46 @@ from mlx_dataprep.model.files import ModelFiles
 from mlx_dataprep.preflight.blueprint import Blueprint, Tuning
 from mlx_dataprep.preflight.weights import Stored, stored_weights
 
+_HALF = 2  # bytes in the smallest type that activations have
 _OPTIMIZERS = {"adam": "Adam", "adamw": "AdamW", "muon": "Muon", "sgd": "SGD", "adafactor": "Adafactor"}
 
 
 def describe(files: ModelFiles, tuning: Tuning) -> Blueprint:
-    config = files.config
-    if config.get("model_file") is None:
+    if files.config.get("model_file") is None:
         try:
-            _get_classes(config)
-        except (ValueError, KeyError, TypeError):
-            return Blueprint(unsupported=True, unmodelled="mlx-lm has no such architecture")
+            _get_classes(files.config)
+        except (Exception, SystemExit):  # a model's module exits if a package that it needs is missing
+            return Blueprint(unsupported=True, unmodelled="mlx-lm cannot load this architecture")
     try:
-        model, weight_bytes = build(files)
-        layers, modules = len(model.layers), _module_names(model)
-    except Exception as error:  # a model's constructor may raise anything
+        return _measure(files, tuning)
+    except Exception as error:  # a model's own code may raise anything
         return Blueprint(unmodelled=f"the model cannot be built from config.json alone ({first_line(error, 120)})")
-    foreign = _foreign_quantization(config)
+
+
+def _measure(files: ModelFiles, tuning: Tuning) -> Blueprint:
+    model, weight_bytes = build(files)
+    foreign = _foreign_quantization(files.config)
     found = Blueprint(
-        layers=layers,
-        modules=modules,
+        layers=len(model.layers),
+        modules=_module_names(model),
         weight_bytes=0 if foreign else weight_bytes,
+        logit_bytes=_HALF * _vocabulary(model, files.config),
         unmodelled=f"its weights are quantized by {foreign}" if foreign else _recurrence(model),
-        packed=any("scales" in module for layer in tuned_layers(model, tuning) for module in layer.modules()),
     )
     try:
         tune(model, tuning)
-    except Exception as error:
-        return found._replace(refusal=first_line(error))
+    except ValueError as error:
+        return found._replace(refusal=first_line(error).rstrip("."))
     trainable = dict(tree_flatten(model.trainable_parameters()))
+    if tuning.kind and not trainable:
+        return found._replace(refusal="it has no module that can be tuned so")
+    if any(array.dtype == mx.uint32 for array in trainable.values()):
+        return found._replace(refusal="quantized weights have no gradient")
     return found._replace(
         trainable={name: list(array.shape) for name, array in trainable.items()},
         trainable_bytes=_size(trainable),
         optimizer_bytes=_size(make_optimizer(model, tuning).state),
-        logit_bytes=_logit_bytes(model),
-        kept_bytes=sum(map(_kept_bytes, tuned_layers(model, tuning))),
+        kept_bytes=_HALF * sum(map(_kept_width, _tuned_layers(model, tuning))),
     )
 
 
@@ -99,13 +105,13 @@ def _classes(files: ModelFiles, config: dict[str, Any]) -> tuple[Any, Any]:
     return module.Model, module.ModelArgs
 
 
-def tuned_layers(model: Any, tuning: Tuning) -> list[Any]:
+def _tuned_layers(model: Any, tuning: Tuning) -> list[Any]:
     return list(model.layers[-max(tuning.num_layers, 0) :])
 
 
 def tune(model: Any, tuning: Tuning) -> None:
     if tuning.kind == "full":
-        for layer in tuned_layers(model, tuning):
+        for layer in _tuned_layers(model, tuning):
             layer.unfreeze()
     elif tuning.kind:
         linear_to_lora_layers(model, tuning.num_layers, tuning.lora, use_dora=tuning.kind == "dora")
@@ -151,19 +157,18 @@ def _recurrence(model: Any) -> str | None:
     return None
 
 
-def _logit_bytes(model: Any) -> int:
-    """Per token, in the smallest type that logits have."""
-    rows = [module.weight.shape[0] for module in model.modules() if type(module).__name__.endswith("Embedding")]
-    vocabulary = getattr(getattr(model, "args", None), "vocab_size", None) or min(rows, default=0)
-    return 2 * vocabulary
+def _vocabulary(model: Any, config: dict[str, Any]) -> int:
+    tables = (module for module in model.modules() if isinstance(module, nn.Embedding | nn.QuantizedEmbedding))
+    rows = max((table.weight.shape[0] for table in tables), default=0)
+    return min(rows, (config.get("text_config") or config).get("vocab_size") or rows)
 
 
-def _kept_bytes(layer: Any) -> int:
-    """Per token. A tuned linear layer's input must last until its gradient; equal widths may be one array."""
+def _kept_width(layer: Any) -> int:
+    """A tuned linear layer's input must last until its gradient; equal widths may be one array."""
     widths = set()
     for module in layer.modules():
         if "lora_a" in module and module.lora_a.ndim == 2 and "linear" in module:
             widths.add(module.lora_a.shape[0])
         elif isinstance(module, nn.Linear) and module.trainable_parameters():
             widths.add(module.weight.shape[1])
-    return 2 * sum(widths)
+    return sum(widths)

@@ -64,12 +64,10 @@ def _key_faults(blueprint: Blueprint, tuning: Tuning) -> Iterator[Fault]:
 
 
 def _kind_faults(blueprint: Blueprint, tuning: Tuning) -> Iterator[Fault]:
-    if tuning.kind == "full" and blueprint.packed:
-        hint = "Use --fine-tune-type lora, or a model that is not quantized."
-        yield Fault("invalid-setting", "Quantized weights have no gradient, so they cannot be tuned in full.", hint)
-    elif blueprint.refusal:
-        hint = "Use --fine-tune-type lora, or name other modules in lora_parameters.keys."
-        yield Fault("invalid-setting", f"mlx-lm cannot tune this model with {tuning.kind}: {blueprint.refusal}", hint)
+    if blueprint.refusal:
+        other = "a model that is not quantized" if tuning.kind == "full" else "other modules in lora_parameters.keys"
+        hint = "Choose another model." if tuning.kind == "lora" else f"Use --fine-tune-type lora, or {other}."
+        yield Fault("invalid-setting", f"This model cannot take {tuning.kind} tuning: {blueprint.refusal}.", hint)
 
 
 def _resume_faults(settings: Settings, blueprint: Blueprint) -> Iterator[Fault]:

@@ -37,7 +37,7 @@ def setting_faults(settings: Settings) -> list[Fault]:
 
 
 def located(settings: Settings, name: str, faults: Iterator[Fault]) -> list[Fault]:
-    return [fault.at(settings.origin(name)) for fault in faults]
+    return [fault.at(fault.file or settings.origin(name)) for fault in faults]
 
 
 def uses_epochs(settings: Settings) -> bool:
@@ -55,7 +55,9 @@ def length_faults(settings: Settings, iters: int) -> list[Fault]:
         message = f"The run ends after {plural(iters, 'iteration')}, but the first update needs {accumulation:,}."
         hint = "Nothing would be learned. Train for longer, or lower --grad-accumulation-steps."
         return [Fault("invalid-setting", message, hint, file=settings.origin("grad_accumulation_steps"))]
-    return located(settings, "lr_schedule", rate_faults(settings, iters))
+    return located(
+        settings, "lr_schedule" if settings.trainer.lr_schedule else "learning_rate", rate_faults(settings, iters)
+    )
 
 
 def lora_faults(settings: Settings) -> Iterator[Fault]:

@@ -87,4 +87,5 @@ def _combination_faults(settings: Settings, values: dict[str, Any]) -> Iterator[
         yield Fault("invalid-setting", "sgd's nesterov needs a momentum and no dampening.", "Try momentum: 0.9 alone.")
     if chosen == "adafactor" and values["relative_step"] and settings.given & {"learning_rate", "lr_schedule"}:
         hint = "To use yours, write optimizer_config: {adafactor: {relative_step: false}} in a recipe."
-        yield Fault("ignored-setting", "adafactor ignores the learning rate and picks its own.", hint)
+        file = settings.origin("lr_schedule") or settings.origin("learning_rate")
+        yield Fault("ignored-setting", "adafactor ignores the learning rate and picks its own.", hint, file=file)

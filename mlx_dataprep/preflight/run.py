@@ -60,7 +60,8 @@ def preflight(
         plan = _plan(work, batches, blueprint)
         if trainer.trains:
             faults += _batch_faults(work, batches)
-        faults += memory.memory_faults(plan, work.budget, launching=launching)
+        if not (blueprint.refusal or blueprint.unsupported):
+            faults += memory.memory_faults(plan, work.budget, launching=launching)
 
     faults += located(settings, "adapter_path", adapter_faults(settings, launching=launching))
     adapter_bytes = blueprint.trainable_bytes
@@ -71,8 +72,7 @@ def preflight(
 
 def _plan(work: memory.Workload, batches: BatchPlan, blueprint: Blueprint) -> Plan:
     trainer = work.settings.trainer
-    untunable = blueprint.refusal or (blueprint.packed and trainer.trains and trainer.fine_tune_type == "full")
-    parts = blueprint.unmodelled or ("the model cannot be tuned so" if untunable else memory.estimate(work))
+    parts = blueprint.unmodelled or ("the model cannot be tuned so" if blueprint.refusal else memory.estimate(work))
     peak = None if isinstance(parts, str) else sum(parts.values())
     least = memory.least_bytes(work, blueprint)
     iters = trainer.iters if trainer.trains else 0

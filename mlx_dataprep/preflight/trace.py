@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from itertools import count
 from typing import Any
+from unittest.mock import patch
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -64,12 +65,20 @@ def _trace(model: Any, optimizer: Any, step: Step) -> Graph:
         return _arrays([model.trainable_parameters(), optimizer.state, result])
 
     events: list[dict[str, Any]] = []
-    mx.export_function(events.append, run, *(array for _, array in weights), *_arrays(state))
+    with patch.object(mx, "gather_mm", partial(_gather_mm, mx.gather_mm)):
+        mx.export_function(events.append, run, *(array for _, array in weights), *_arrays(state))
     shapes = {array.shape for array in _arrays(trainable)}
     inputs, outputs = _read(events, partial(_part, step.width - 1, logits_width[0], shapes))
     for index, array in enumerate(inputs):
         array.part = "weights" if index < len(weights) else "training_state"
     return Graph(inputs, inputs[: len(weights)] if step.trains else inputs, outputs, compiled=step.trains)
+
+
+def _gather_mm(real: Any, tokens: Any, experts: Any, *indices: Any, **named: Any) -> Any:
+    """The gradient over sorted experts cannot be exported. One expert for all tokens makes arrays of the same sizes."""
+    if named.get("sorted_indices") and tokens.ndim == experts.ndim == 3:
+        return tokens @ experts[0]
+    return real(tokens, experts, *indices, **named)
 
 
 def _part(tokens: int, vocabulary: int, trainable: set[tuple[int, ...]], shape: tuple[int, ...]) -> str:

@@ -1,0 +1,26 @@
+import json
+from importlib import metadata
+
+import psutil
+from support import cli
+
+TOKEN = "hf_notARealTokenAtAll"
+
+
+def test_doctor_reports_this_machine_and_never_the_token():
+    text, report = (cli("doctor", *flags, env={"HF_TOKEN": TOKEN}) for flags in ([], ["--json"]))
+    assert text.returncode == report.returncode == 0
+    assert TOKEN not in text.stdout + text.stderr + report.stdout + report.stderr
+    values = {check["name"]: check["value"] for check in json.loads(report.stdout)["checks"]}
+    assert values["memory"] == psutil.virtual_memory().total
+    assert values["mlx-lm"] == metadata.version("mlx-lm")
+    assert (values["hub-login"], values["rosetta"]) == (True, False)
+    assert all(name in text.stdout for name in values)
+
+
+def test_doctor_fails_when_mlx_does_not_start(tmp_path):
+    (tmp_path / "mlx.py").write_text("raise ImportError('wrong architecture')")
+    done = cli("doctor", env={"PYTHONPATH": str(tmp_path), "HF_TOKEN": TOKEN})
+    assert done.returncode == 1
+    assert "wrong architecture" in done.stdout
+    assert "Traceback" not in done.stderr
