@@ -14,7 +14,7 @@ _HUB = "Hub datasets"
 
 @with_settings("type", "map", "encoding", "max_line_bytes", "drop")
 def convert(
-    sources: Annotated[list[str], typer.Argument(metavar="SRC...", help="Files, folders, globs or Hub datasets.")],
+    sources: Annotated[list[str], typer.Argument(metavar="SRC", help="Files, folders, globs or Hub datasets.")],
     out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The JSONL file to write.")],
     settings: Settings,
     keep: Annotated[
@@ -40,6 +40,9 @@ def convert(
     from mlx_dataprep.reports.conversion import conversion_lines
     from mlx_dataprep.settings.mix import flag_spec
 
+    to_stdout = str(out) in ("-", "/dev/stdout")
+    out = Path("/dev/stdout") if to_stdout else out
+    out = out.resolve() if out.is_symlink() and out.is_file() else out  # write through a link, never over it
     options = replace(settings.options, type=settings.options.type or "auto")
     specs = [flag_spec(source, "train", options) for source in sources]
     result = convert_sources(
@@ -50,7 +53,6 @@ def convert(
         max_line_bytes=options.max_line_bytes,
         progress=console.progress,
     )
-    # With --out /dev/stdout, the rows are the result.
-    tell = console.note if out.exists() and not out.is_file() else console.say
+    tell = console.note if to_stdout else console.say
     tell("\n".join(conversion_lines(result, out, detected=options.type == "auto")))
     raise typer.Exit(console.PASSED if result.ok else console.FAILED)

@@ -10,7 +10,8 @@ from mlx_dataprep.records import Json, Message
 
 MESSAGES = ("messages", "conversations", "conversation", "dialog", "dialogue", "chat", "turns")
 SYSTEM = ("system", "system_prompt", "system_message")
-QUESTION = ("question", "prompt", "instruction", "query", "problem", "user", "human", "input", "inputs")
+REQUEST = ("question", "prompt", "instruction", "query", "problem", "user", "human")
+QUESTION = (*REQUEST, "input", "inputs")  # an input is the question only where there is no other
 ANSWER = ("answer", "completion", "output", "response", "assistant", "gpt", "solution", "target", "targets")
 _SPEAKERS = (re.compile(r"(?:\A|\n)\s*(Human|Assistant):"), re.compile(r"(Human|Assistant):"))
 

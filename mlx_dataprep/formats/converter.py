@@ -1,6 +1,7 @@
 """Applies one source's type, mapping and options to its rows."""
 
 import json
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -10,13 +11,13 @@ from mlx_dataprep.findings import quoted
 from mlx_dataprep.formats import table
 from mlx_dataprep.formats.detect import detect_type, looks_like
 from mlx_dataprep.formats.fields import Fields, MissingField, Reading, Unconvertible, as_switch, listed, noun, unpacked
-from mlx_dataprep.formats.messages import MEDIA_HINT, ROLES, settle_roles
+from mlx_dataprep.formats.messages import MEDIA_FIELDS, MEDIA_HINT, ROLES, settle_roles
 from mlx_dataprep.records import Json
 from mlx_dataprep.settings.dataset import DatasetSpec, fold
 from mlx_dataprep.sources.json_text import parse_json
 from mlx_dataprep.sources.raw import Cells
 
-_MEDIA_FIELDS = ("images", "image", "videos", "video", "audios", "audio")
+_MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"')
 _TRAINER_KEYS = ("prompt", "completion", "messages", "text", "tools", "chosen", "rejected", "label", "system")
 
 
@@ -76,7 +77,7 @@ class Converter:
             value = {"text" if isinstance(value, str) else reading.mapping.get("messages", "messages"): value}
         if not isinstance(value, dict):
             raise Unconvertible(f"The row is {noun(value)}, not an object.")
-        fields = Fields(value, reading)
+        fields = Fields(_with_message_lists(value) if isinstance(value, Cells) else value, reading)
         try:
             result = table.TYPES[name](fields)
         except MissingField as error:
@@ -86,9 +87,10 @@ class Converter:
                 raise Unconvertible(error.fault.message, hint) from None
             raise
         if "text" not in result:
-            for field in _MEDIA_FIELDS:
+            for field in MEDIA_FIELDS:
                 if fields.get(field) not in (None, "", [], "[]"):
-                    raise Unconvertible(f"The row has {field!r}.", MEDIA_HINT, "unsupported-media")
+                    hint = f"{MEDIA_HINT} If the text makes sense alone, add --map {field}="
+                    raise Unconvertible(f"The row has media, under {field!r}.", hint, "unsupported-media")
         for kept in self._keep:
             fields.column(kept)
         fields.finish()
@@ -171,9 +173,17 @@ def _no_such_column(name: str, column: str, names: list[str]) -> str | None:
     return f"{name}={column} is mapped, but no row has {quoted(column)}.{advice}"
 
 
+def _with_message_lists(row: Json) -> Json:
+    """A cell can hold a prompt or one side of a pair as JSON. Any other cell that looks so is text."""
+    sides = ("prompt", "chosen", "rejected", "messages", "conversation")
+    keys = [key for key, cell in row.items() if _MESSAGES_AS_JSON.match(cell) and fold(key).startswith(sides)]
+    return row | {key: unpacked(row[key], key) for key in keys}
+
+
 def _typed_cells(row: Cells) -> Json:
     """A table's row as the same row would be in a JSONL file."""
     result: Json = {fold(key) if fold(key) in _TRAINER_KEYS else key: cell for key, cell in row.items()}
+    result = _with_message_lists(result)
     for key in ("messages", "tools"):
         with suppress(Unconvertible, KeyError):
             result[key] = unpacked(result[key], key)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from mlx_dataprep.formats.conversations import ANSWER, MESSAGES, QUESTION
+from mlx_dataprep.formats.conversations import ANSWER, MESSAGES, QUESTION, REQUEST
 from mlx_dataprep.formats.fields import Fields, Reading, as_switch
 from mlx_dataprep.formats.instructions import is_open_transcript
 from mlx_dataprep.formats.preferences import CHOSEN, LABEL, REJECTED
@@ -67,7 +67,7 @@ def _instruction(fields: Fields) -> str | None:
     if is_open_transcript(fields.get("instruction")) and fields.has("output"):
         return "belle"
     # What the user maps wins over what the row happens to have.
-    mapped = {name for name, column in fields.reading.mapping.items() if column} & {*QUESTION[:-2], *ANSWER}
+    mapped = {name for name, column in fields.reading.mapping.items() if column} & {*REQUEST, *ANSWER}
     for name, telltales in _TELLTALES:
         if all(map(fields.has, telltales)) and mapped <= set(telltales):
             return name

@@ -59,7 +59,8 @@ class Fields:
         claimed: list[str | None] = []
         if mapping:
             for name in names:
-                if name in mapping:
+                # --map user=NAME can name a speaker as well as a column.
+                if name in mapping and (name not in ("user", "assistant") or self.column(mapping[name]) is not None):
                     value = self.column(mapping[name] or name)
                     if value is not None or self._key(mapping[name]):
                         self.reading.found.add(name)

@@ -9,10 +9,12 @@ from mlx_dataprep.findings import quoted
 from mlx_dataprep.formats.conversations import (
     ANSWER,
     QUESTION,
+    REQUEST,
     SYSTEM,
     chat_row,
     history,
     is_transcript,
+    plain_text,
     taking_turns,
     transcript,
 )
@@ -50,9 +52,9 @@ def alpaca(fields: Fields) -> Json:
 
 def request_text(fields: Fields) -> str:
     """The question under any of its usual names, with the input that goes with it."""
-    named = fields.has(*QUESTION[:-2])
-    question = fields.text(*QUESTION[:-2]) if named else fields.text(*QUESTION)
-    return joined(question, fields.optional_text(*INPUT) if named else fields.optional_text("context"))
+    if fields.has(*REQUEST):
+        return joined(fields.text(*REQUEST), fields.optional_text(*INPUT))
+    return joined(fields.text(*QUESTION), fields.optional_text("context"))
 
 
 def side(fields: Fields, value: Any, role: str, name: str) -> list[Message]:
@@ -68,10 +70,16 @@ def is_messages(value: Any) -> bool:
 
 
 def question_answer(fields: Fields) -> Json:
-    asked, answer = fields.need(*QUESTION), fields.need(*ANSWER)
+    asked = fields.get(*REQUEST)
     prompt = side(fields, asked if is_messages(asked) else request_text(fields), "user", "prompt")
+    answer = fields.need(*ANSWER)
     reply = side(fields, answer if is_messages(answer) else as_text(answer, "answer"), "assistant", "completion")
     return chat_row(fields, history(fields) + prompt + reply)
+
+
+def completion(fields: Fields) -> Json:
+    """Axolotl means plain text by this name, and mlx-lm a prompt with its completion."""
+    return question_answer(fields) if fields.has("completion") and not fields.has("text") else plain_text(fields)
 
 
 def belle(fields: Fields) -> Json:

@@ -22,6 +22,7 @@ _ROLE_NAMES = {
 _OLD_AXOLOTL_ROLES = {"input": "user", "output": "assistant"}
 _MEDIA = re.compile("image|audio|video|file|document")
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
+MEDIA_FIELDS = ("images", "image", "videos", "video", "audios", "audio")
 MEDIA_HINT = "mlx_lm.lora trains on text alone. Remove these rows, or leave them out with --drop unsupported-media."
 
 
@@ -40,8 +41,8 @@ def settle_roles(reading: Reading) -> None:
             names[key.lower()] = value
         else:
             raise UsageError(f"roles: {quoted(key)} is none of {', '.join(ROLES)}.{did_you_mean(key, ROLES)}")
-    reading.roles = names | {name.lower(): role for role, name in reading.mapping.items() if role in ROLES}
-    trained = reading.options.get("roles_to_train", ["assistant"])
+    reading.roles = names | {name.lower(): role for role, name in reading.mapping.items() if name and role in ROLES}
+    trained = reading.options.get("roles_to_train") or ["assistant"]
     trained = [trained] if isinstance(trained, str) else trained
     for name in trained:
         if name.lower() not in reading.roles:
@@ -61,6 +62,10 @@ def marked(message: Message, reading: Reading, trained: bool | None = None) -> M
 def read_messages(fields: Fields, items: list[Any], name: str) -> list[Message]:
     messages: list[Message] = []
     for number, item in enumerate(items, 1):
+        if isinstance(item, str):
+            raise Unconvertible(
+                f"Message {number} is text with no role.", "If the speakers take turns, add --type turns."
+            )
         child = fields.child(item, name)
         role = _role(child, number)
         message = _message(child, role, number)
@@ -129,7 +134,7 @@ def _message(item: Fields, role: str, number: int) -> Message:
 
 def _extras(item: Fields, message: Message, number: int) -> bool | None:
     """Carry over what templates read beside the content. Returns the message's own training mark."""
-    if item.get("images", "image", "audio", "audios", "videos"):
+    if any(map(item.get, MEDIA_FIELDS)):
         raise Unconvertible(f"Message {number} has images, audio or video.", MEDIA_HINT, "unsupported-media")
     if item.get("train_detail", "training_detail"):
         raise Unconvertible(f"Message {number} marks parts of its text for training.", "Use the type input_output.")

@@ -3,6 +3,7 @@
 from mlx_dataprep.formats.conversations import (
     MESSAGES,
     QUESTION,
+    REQUEST,
     SYSTEM,
     history,
     is_transcript,
@@ -12,7 +13,7 @@ from mlx_dataprep.formats.conversations import (
     with_system,
 )
 from mlx_dataprep.formats.fields import Fields, Unconvertible
-from mlx_dataprep.formats.instructions import formatted, is_messages, request_text, side
+from mlx_dataprep.formats.instructions import formatted, request_text, side
 from mlx_dataprep.formats.tools import tools_of
 from mlx_dataprep.records import Json, Message
 
@@ -35,11 +36,12 @@ def _answer(fields: Fields, *names: str) -> list[Message]:
 
 
 def _prompt(fields: Fields) -> list[Message]:
-    value = fields.need("prompt", *MESSAGES, *QUESTION)
-    if not isinstance(value, list) and not is_messages(value):
-        if isinstance(listed := fields.get(*MESSAGES), list) and "prompt" not in fields.reading.mapping:
-            return side(fields, listed, "user", "messages")
-        value = request_text(fields) if fields.has(*QUESTION) else fields.text(*MESSAGES)
+    """Messages say more than the `prompt` string that often stands beside them, unless that is the one mapped."""
+    value = fields.get(*MESSAGES)
+    if "prompt" in fields.reading.mapping or value is None or (not isinstance(value, list) and fields.has(*QUESTION)):
+        value = fields.get(*REQUEST)
+        value = value if isinstance(value, list | dict) else request_text(fields)
+    if isinstance(value, str):
         value = formatted(fields, "prompt_format", value, prompt=value, system=fields.optional_text(*SYSTEM))
     return history(fields) + side(fields, value, "user", "prompt")
 

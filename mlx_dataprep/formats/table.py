@@ -52,7 +52,8 @@ _NAMES: dict[tuple[str, ...], RowType] = {
     ("creative_acr.load_critique",): instructions.critique,
     ("creative_acr.load_revise",): instructions.revision,
     ("user_defined",): instructions.user_defined,
-    ("text", "completion", "pretrain"): conversations.plain_text,
+    ("text", "pretrain"): conversations.plain_text,
+    ("completion",): instructions.completion,
     ("input_output", "segments"): conversations.segments,
     (
         "preference",
@@ -75,7 +76,7 @@ def builtin_name(name: str, *, rl: bool = False) -> str | None:
     base, colon, style = name.partition(":")
     if colon and style not in _PROMPT_STYLES:
         return None
-    base = base.lower().replace("-", "_")
+    base = base.lower().replace("-", "_").replace("/", "_")
     spellings = (f"{base}.default", base) if rl else (base, f"{base}.default")
     return next((spelling for spelling in spellings if spelling in TYPES), None)
 

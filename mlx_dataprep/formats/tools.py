@@ -13,7 +13,7 @@ def _objects(value: Any, name: str) -> list[Json]:
         value = unpacked(value, name)
         items = [unpacked(item, name) for item in (value if isinstance(value, list) else [value] if value else [])]
     except Unconvertible as error:
-        raise Unconvertible(error.fault.message, rule="invalid-tool-call") from None
+        raise Unconvertible(error.fault.message, "Write it as JSON.", "invalid-tool-call") from None
     for item in items:
         if not isinstance(item, dict):
             raise Unconvertible(f"{name!r} holds {noun(item)}, not an object.", rule="invalid-tool-call")

@@ -84,6 +84,8 @@ def convert_sources(
             raise UsageError(f"convert has no rule {rule!r} to drop.{advice}")
     if out.suffix.lower() in _OTHER_CONTAINERS:
         raise UsageError(f"convert writes plain JSONL, so name the output {out.stem.partition('.')[0]}.jsonl.")
+    if drop and out.exists() and not out.is_file():
+        raise UsageError(f"--drop lists its rows beside the output, and {out} is not a file. Name one.")
     intakes = [Intake(spec, keep=keep, max_line_bytes=max_line_bytes, progress=progress) for spec in specs]
     inputs = [path for intake in intakes for path in intake.source.paths]
     refuse_inputs(out, inputs)

@@ -18,7 +18,7 @@ def read_columnar(name: str, stream: BinaryIO, container: str) -> Iterator[RawRo
         for batch in _parquet(stream) if container == "parquet" else _arrow(stream):
             batch.validate(full=True)  # the IPC reader trusts a file's offsets
             for start in range(0, len(batch), BATCH_ROWS):
-                for value in batch.slice(start, BATCH_ROWS).to_pylist(maps_as_pydicts="strict"):
+                for value in batch.slice(start, BATCH_ROWS).to_pylist():
                     number += 1
                     yield RawRow(name, number, as_json(value))
     except (arrow.ArrowException, OSError, ValueError, OverflowError, KeyError, RecursionError) as error:
@@ -54,7 +54,9 @@ def as_json(value: Any) -> Any:
     if isinstance(value, dict):
         pairs = ((str(key), as_json(item)) for key, item in value.items())
         return {key: item for key, item in pairs if item is not None or key == "content"}
-    if isinstance(value, list | tuple):
+    if isinstance(value, list):
+        if value and all(type(item) is tuple for item in value):  # a map
+            return {str(key): as_json(item) for key, item in value}
         return [as_json(item) for item in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None  # pandas writes NaN for an empty cell

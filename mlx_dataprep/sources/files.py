@@ -5,9 +5,9 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from mlx_dataprep.errors import SourceError, did_you_mean
+from mlx_dataprep.errors import SourceError, UsageError, did_you_mean
 from mlx_dataprep.settings.dataset import DatasetSpec
 from mlx_dataprep.sources.streams import CHUNK, find_encoding, is_compressed
 
@@ -40,12 +40,34 @@ def suffix(name: str) -> str:
     return os.path.splitext(stem)[1] if ending in _COMPRESSED else ending
 
 
+class Split(NamedTuple):
+    """A split as `datasets` writes it, such as train, train[:100] or train[-10%:]."""
+
+    name: str = ""
+    start: str = ""
+    stop: str = ""
+
+    def rows(self, count: int) -> range:
+        def bound(text: str) -> int | None:
+            return round(int(text[:-1]) * count / 100) if text.endswith("%") else int(text) if text else None
+
+        return range(count)[bound(self.start) : bound(self.stop)]
+
+
+def parse_split(text: str | None) -> Split:
+    match = re.fullmatch(r"([\w.-]*)(?:\[(-?\d{1,18}%?)?:(-?\d{1,18}%?)?\])?", (text or "").replace(" ", ""))
+    if not match:
+        raise UsageError(f"Cannot take the split {text!r} of local files. Write one like train or train[:10%].")
+    return Split(*match.groups(""))
+
+
 def find_files(spec: DatasetSpec) -> list[str]:
     path = os.path.expanduser(spec.path)
     if spec.data_files and os.path.isdir(path):
         return [name for part in spec.data_files for name in _expand(os.path.normpath(os.path.join(path, part)))]
     names = _expand(path)
-    return _of_split(path, names, spec.hub_split) if spec.hub_split and os.path.isdir(path) else names
+    split = parse_split(spec.hub_split).name
+    return _of_split(path, names, split) if split and os.path.isdir(path) else names
 
 
 def _expand(path: str) -> list[str]:

@@ -16,7 +16,7 @@ from mlx_dataprep.settings.dataset import DatasetSpec
 from mlx_dataprep.settings.mix import flag_spec
 from mlx_dataprep.settings.options import Options
 from mlx_dataprep.sources.columnar import as_json
-from mlx_dataprep.sources.files import SPLIT_NAMES, SUFFIXES, find_files, suffix
+from mlx_dataprep.sources.files import SPLIT_NAMES, SUFFIXES, suffix
 from mlx_dataprep.sources.raw import RawRow
 
 _TIMEOUT_SECONDS = 10
@@ -32,9 +32,8 @@ def is_hub_name(path: str) -> bool:
 
 
 def needs_datasets(spec: DatasetSpec) -> bool:
-    """Configs, slices such as train[:10%] and loader options mean what `datasets` says that they mean."""
-    sliced = re.search(r"[\[+]", spec.hub_split or "")
-    return bool(spec.hub or spec.hub_config or spec.load_options or sliced) or is_hub_name(spec.path)
+    """Configs and loader options mean what `datasets` says that they mean, for local files too."""
+    return bool(spec.hub or spec.hub_config or spec.load_options) or is_hub_name(spec.path)
 
 
 def hub_specs(name: str, options: Options, progress: Progress = SILENT) -> list[DatasetSpec]:
@@ -88,7 +87,8 @@ class HubDataset:
         arguments |= {"revision": spec.revision, **spec.load_options, "split": split}
         failure = None
         if os.path.isfile(spec.path):
-            arguments |= {"path": _BUILDERS.get(suffix(spec.path), "json"), "data_files": find_files(spec)}
+            arguments |= {"path": _BUILDERS.get(suffix(spec.path), "json"), "data_files": [spec.path]}
+            arguments = ({"sep": "\t"} if suffix(spec.path) == ".tsv" else {}) | arguments
         elif not os.path.isdir(spec.path) and spec.path not in ("json", *_BUILDERS.values()):
             failure = self._pin(arguments)
         if not os.isatty(2) or not self.revision:

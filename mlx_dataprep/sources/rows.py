@@ -11,7 +11,15 @@ from mlx_dataprep.records import MAX_LINE_BYTES, SourceFile
 from mlx_dataprep.settings.dataset import DatasetSpec
 from mlx_dataprep.sources import streams
 from mlx_dataprep.sources.columnar import read_columnar
-from mlx_dataprep.sources.files import SUFFIXES, binary_container, find_files, suffix, text_container, unreadable
+from mlx_dataprep.sources.files import (
+    SUFFIXES,
+    binary_container,
+    find_files,
+    parse_split,
+    suffix,
+    text_container,
+    unreadable,
+)
 from mlx_dataprep.sources.hub import HubDataset, needs_datasets
 from mlx_dataprep.sources.json_document import JsonDocument
 from mlx_dataprep.sources.raw import BadRow, RawRow, Row, bad_encoding, json_row, too_long
@@ -26,7 +34,7 @@ class Source:
     def __init__(self, spec: DatasetSpec, max_line_bytes: int, progress: Progress) -> None:
         self.spec, self._limit, self._progress = spec, max_line_bytes, progress
         self._through_datasets = needs_datasets(spec)
-        self.paths = find_files(spec) if not self._through_datasets or os.path.isfile(spec.path) else []
+        self.paths = list(filter(os.path.isfile, [spec.path])) if self._through_datasets else find_files(spec)
         if spec.revision and os.path.exists(spec.path):
             raise UsageError(f"{spec.path} is local, so it has no revisions. Remove the revision.")
         self.files: list[SourceFile] = []
@@ -34,20 +42,26 @@ class Source:
         self.revision: str | None = None
 
     def __iter__(self) -> Iterator[Row]:
-        self.files, self.faults = [], []
         if self._through_datasets:
             dataset = HubDataset(self.spec, self._progress)
             yield from dataset
             self.files, self.revision = [dataset.file] if dataset.file else [], dataset.revision
+        elif (split := parse_split(self.spec.hub_split)).start or split.stop:
+            wanted, counted = split.rows(sum(1 for _ in self._local_rows())), self.files
+            yield from (row for index, row in enumerate(self._local_rows()) if index in wanted)
+            if self.files != counted:
+                raise SourceError(f"{self.spec.path} changed while it was being read. Run again.")
         else:
-            self._progress.start(
-                f"Reading {self.spec.path}", sum(map(os.path.getsize, filter(os.path.isfile, self.paths)))
-            )
-            for name in self.paths:
-                with streams.input_file(name, self._progress) as file:
-                    yield from self._file_rows(file)
-                    self.files.append(file.finish())
+            yield from self._local_rows()
         self._progress.finish()
+
+    def _local_rows(self) -> Iterator[Row]:
+        self.files, self.faults = [], []
+        self._progress.start(f"Reading {self.spec.path}", sum(map(os.path.getsize, filter(os.path.isfile, self.paths))))
+        for name in self.paths:
+            with streams.input_file(name, self._progress) as file:
+                yield from self._file_rows(file)
+                self.files.append(file.finish())
 
     def _file_rows(self, file: streams.InputFile) -> Iterator[Row]:
         head, chunks = streams.peek(file.chunks())

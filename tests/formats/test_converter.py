@@ -13,6 +13,7 @@ from mlx_dataprep.formats.detect import detect_type, looks_like
 from mlx_dataprep.formats.fields import Unconvertible
 from mlx_dataprep.formats.table import TYPES
 from mlx_dataprep.settings.dataset import DatasetSpec
+from mlx_dataprep.sources.raw import Cells
 
 QA = chat("q", "a")
 PAIR = {"prompt": "q", "chosen": "a", "rejected": "b"}
@@ -100,6 +101,8 @@ def test_shapes_are_detected_and_converted(row, name, expected):
     ("name", "row", "expected"),
     [
         ("alpaca:chatml", {"instruction": "q", "output": "a"}, QA),
+        ("completion", {"prompt": "q", "completion": "a"}, QA),
+        ("completion", {"text": "t"}, {"text": "t"}),
         ("oasst", {"INSTRUCTION": "q", "RESPONSE": "a"}, QA),
         ("jeopardy", {"question": "q", "category": "c", "answer": "a"}, chat("q\n\nc", "what is a")),
         ("context_qa", {"article": "t", "question": "q", "answer": "a"}, chat("t\n===\nq", "a")),
@@ -168,7 +171,16 @@ def test_training_marks_survive_only_where_they_say_something():
     assert convert(row, mapping={"weight": "learn"})["messages"][1] == assistant("a", weight=0)
 
 
+def test_a_table_can_hold_a_pair_as_json():
+    row = Cells(Chosen=json.dumps(QA["messages"]), Rejected=json.dumps(chat("q", "b")["messages"]))
+    assert convert(row) == PAIR
+
+
 def test_mappings_and_options():
+    row = {"messages": [{"role": "client", "content": "q"}], "chosen": "a", "rejected": "b"}
+    assert convert(row, mapping={"user": "client"}) == PAIR
+    assert convert({"Client": "q", "Agent": "a"}, mapping={"user": "client", "assistant": "agent"}) == QA
+    assert convert({"question": "q", "answer": "a", "doc": None}, mapping={"input": "doc"}) == QA
     assert convert({"a": {"b": ["q"]}, "Out Put": "a"}, mapping={"question": "a.b.0", "answer": "out_put"}) == QA
     assert convert({"instruction": "x", "input": "q", "output": "a"}, "alpaca", {"instruction": "input"}) == QA
     assert convert({"instruction": "q", "output": "x", "better": "a"}, mapping={"answer": "better"}) == QA

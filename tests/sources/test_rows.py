@@ -220,6 +220,11 @@ def test_columnar_rows_lose_the_nulls_that_the_table_added(name):
     assert read(name) == [(1, first), (2, {"m": []})]
 
 
+@pytest.mark.parametrize(("split", "lines"), [("train[:2]", [2, 3]), ("train[-25%:]", [10, 11]), ("x[50%:60%]", [7])])
+def test_a_slice_of_a_local_file_keeps_its_lines_and_its_text(split, lines):
+    assert read("a.csv", "text\n" + "007\n" * 10, hub_split=split) == [(line, {"text": "007"}) for line in lines]
+
+
 def test_folders_and_globs_are_read_in_order_and_by_split():
     for name in ("train-10.jsonl", "train-2.jsonl", "x/dev.jsonl", "._train.jsonl", "manifest.json", "README.md"):
         Path("set [1]", name).parent.mkdir(exist_ok=True)
