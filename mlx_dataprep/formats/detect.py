@@ -71,7 +71,7 @@ def _instruction(fields: Fields) -> str | None:
     for name, telltales in _TELLTALES:
         if all(map(fields.has, telltales)) and mapped <= set(telltales):
             return name
-    if fields.has(*QUESTION) and fields.has(*ANSWER):
+    if (fields.has(*REQUEST) or fields.has(*QUESTION)) and fields.has(*ANSWER):
         return "qa"
     return "zephyr.nectar" if fields.has("prompt") and "'rank'" in str(fields.get("answers")) else None
 
