@@ -30,6 +30,10 @@ class Kind(IntEnum):
         return "prompt/completion" if self is Kind.COMPLETION else self.name.lower()
 
 
+# Judged answers, which need another trainer than mlx_lm.lora.
+PAIRED = (Kind.PREFERENCE, Kind.KTO)
+
+
 @dataclass(slots=True)
 class Example:
     """One row, whatever its format. A conversation has `messages`; text and segment rows have `segments`."""

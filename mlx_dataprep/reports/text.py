@@ -15,3 +15,8 @@ def printable(text: str) -> str:
 def paint(text: str, style: str, colour: bool) -> str:
     text = printable(text)
     return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if colour and text else text
+
+
+def one_line(text: str) -> str:
+    """A name with a line break in it must not pass for a line of the report."""
+    return printable(text).replace("\n", "\\n")

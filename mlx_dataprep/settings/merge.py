@@ -1,5 +1,6 @@
 """Flags win over the recipe, the recipe over a frozen copy's settings, and those over the defaults."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -75,7 +76,7 @@ def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def load_settings(flags: Mapping[str, Any], recipe: str | Path | None = None) -> Settings:
+def load_settings(flags: Mapping[str, Any], recipe: str | os.PathLike[str] | None = None) -> Settings:
     """A flag that is None is not set. A bad flag is a usage error; a bad recipe value is a fault."""
     values: dict[str, Any] = {}
     faults: list[Fault] = []

@@ -46,7 +46,7 @@ class Options:
     machine: str | None = setting(None, "Plan for this Mac, such as m4-16gb.", PLANNING)
     memory: str | None = setting(None, "Plan for this much usable memory, such as 10GiB.", PLANNING, metavar="SIZE")
 
-    out: str | None = setting(None, "The frozen copy's folder; frozen/<id> by default.", RUNNING, metavar="DIR")
+    out: str | None = setting(None, "The frozen copy's folder; frozen/<id> by default.", SHAPING, metavar="DIR")
     trial: bool | None = setting(None, "First measure the widest batch. The default on a GPU.", RUNNING)
     resume: bool = setting(False, "Continue from the last checkpoint.", RUNNING)
     overwrite: bool = setting(False, "Replace an adapter that is already there.", RUNNING)

@@ -9,7 +9,7 @@ import fcntl
 import os
 import shutil
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -114,33 +114,47 @@ def atomic_file(target: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def atomic_folder(
-    target: Path, *, read_only: bool = False, same: Callable[[Path], bool] | None = None
-) -> Iterator[Path]:
-    """Yield a folder to fill. It becomes `target`, which must be absent, empty, or hold the same result.
-
-    `same(draft)` says whether an existing target is the same result; the default compares every file.
-    """
-    if target.exists() and not target.is_dir():
-        raise OutputError(f"{target} is a file. Name a folder.")
-    target = target.resolve() if target.is_symlink() else target
-    with _draft(target) as draft:
+def draft_folder(near: Path) -> Iterator[Path]:
+    """Yield an empty folder beside `near`, for `publish`. What is not published is removed."""
+    if near.exists() and not near.is_dir():
+        raise OutputError(f"{near} is a file. Name a folder.")
+    with _draft(near.resolve()) as draft:
         draft.mkdir()
         yield draft
-        if target.exists() and (present := {path.name for path in target.iterdir() if not is_litter(path.name)}):
-            if not (same(draft) if same else _same_files(draft, target, present)):
-                raise OutputError(f"{target} already holds something different. Choose another folder, or remove it.")
-        else:
-            for path in draft.iterdir():
-                _sync(path)
-                if read_only:
-                    path.chmod(0o444)
-            for litter in target.iterdir() if target.exists() else ():
-                litter.unlink()
-            draft.replace(target)
-        # macOS refuses to rename a read-only folder, so this comes last.
+
+
+def contents(folder: Path) -> set[str]:
+    return {name for name in os.listdir(folder) if not is_litter(name)} if folder.is_dir() else set()
+
+
+def publish(draft: Path, target: Path, *, read_only: bool = False) -> None:
+    """`target` must be absent or empty."""
+    target = target.resolve()
+    for path in draft.iterdir():
+        _sync(path)
         if read_only:
-            target.chmod(0o555)
+            path.chmod(0o444)
+    for litter in filter(is_litter, os.listdir(target) if target.exists() else ()):
+        (target / litter).unlink()
+    draft.replace(target)
+    # macOS refuses to rename a read-only folder, so this comes last.
+    if read_only:
+        target.chmod(0o555)
+
+
+@contextmanager
+def atomic_folder(target: Path) -> Iterator[Path]:
+    """Yield a folder to fill. It becomes `target`, which must be absent, empty, or hold the very same files."""
+    with draft_folder(target) as draft:
+        yield draft
+        if not contents(target):
+            publish(draft, target)
+        elif not _same_files(draft, target):
+            raise occupied(target)
+
+
+def occupied(target: Path) -> OutputError:
+    return OutputError(f"{target} already holds something different. Choose another folder, or remove it.")
 
 
 def is_litter(name: str) -> bool:
@@ -148,8 +162,8 @@ def is_litter(name: str) -> bool:
     return name == ".DS_Store" or name.startswith("._")
 
 
-def _same_files(draft: Path, target: Path, present: set[str]) -> bool:
+def _same_files(draft: Path, target: Path) -> bool:
     import filecmp
 
-    names = {path.name for path in draft.iterdir()}
-    return names == present and all(filecmp.cmp(draft / name, target / name, shallow=False) for name in names)
+    names = contents(draft)
+    return names == contents(target) and all(filecmp.cmp(draft / name, target / name, shallow=False) for name in names)

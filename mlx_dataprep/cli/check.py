@@ -1,0 +1,28 @@
+"""`mlx-dataprep check`."""
+
+from mlx_dataprep.cli.arguments import AsJson, Data, Excerpts, Output, ReportFile, RowsFile
+from mlx_dataprep.cli.flags import with_settings
+from mlx_dataprep.settings.merge import Settings
+from mlx_dataprep.settings.options import RUNNING
+
+
+@with_settings(hidden=[RUNNING])
+def check(
+    paths: Data = None,
+    *,
+    settings: Settings,
+    as_json: AsJson = False,
+    rows: RowsFile = None,
+    report: ReportFile = None,
+    excerpts: Excerpts = False,
+) -> None:
+    """Report every fault in one pass. Changes nothing.
+
+    Without --model it checks structure and duplicates only, offline.
+    """
+    from mlx_dataprep.cli.gate import passing, tell
+    from mlx_dataprep.pipeline.check import Purpose
+
+    output = Output(as_json, rows, report, excerpts)
+    with passing(paths or [], settings, output, Purpose()) as (_, checked):
+        tell(checked.report, output)

@@ -1,0 +1,42 @@
+"""`mlx-dataprep show`."""
+
+from typing import Annotated
+
+import typer
+
+from mlx_dataprep.cli import console
+from mlx_dataprep.cli.arguments import Data
+from mlx_dataprep.cli.flags import with_settings
+from mlx_dataprep.settings.merge import Settings
+from mlx_dataprep.settings.options import PLANNING, RUNNING, SPEED
+from mlx_dataprep.settings.trainer import TRAINER
+
+
+@with_settings(hidden=[PLANNING, RUNNING, SPEED, TRAINER])
+def show(
+    paths: Data = None,
+    *,
+    settings: Settings,
+    line: Annotated[int, typer.Option(min=1, metavar="N", help="The line, as a finding names it.")] = 1,
+    split: Annotated[str, typer.Option(metavar="train|valid|test", help="The file that the line is in.")] = "train",
+    tokens: Annotated[bool, typer.Option("--tokens", help="List every token with its id.")] = False,
+) -> None:
+    """Show one row as the trainer sees it: masked, trained and cut-off parts.
+
+    Takes the same flags and recipe as train.
+    """
+    from mlx_dataprep.frozen.session import Session, Tampered
+    from mlx_dataprep.pipeline.preview import preview
+    from mlx_dataprep.reports.preview import preview_lines
+    from mlx_dataprep.rules.catalog import Waivers
+
+    try:
+        session = Session.open(paths or [], settings, console.progress, needs_model="show")
+    except Tampered as error:
+        console.progress.note(f"error: {error}")
+        raise typer.Exit(console.FAILED) from None
+    assert session.model
+    previews = preview(session.request, session.model, session.settings, split, line, console.progress)
+    waivers, colour = Waivers.of(session.settings.options), console.use_colour()
+    console.show("\n\n".join("\n".join(preview_lines(p, waivers, colour=colour, list_tokens=tokens)) for p in previews))
+    raise typer.Exit(console.PASSED if all(each.tokens for each in previews) else console.FAILED)

@@ -1,0 +1,42 @@
+"""`mlx-dataprep split`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mlx_dataprep.cli import console
+from mlx_dataprep.cli.arguments import AsJson
+from mlx_dataprep.cli.flags import with_settings
+from mlx_dataprep.settings.merge import Settings
+
+
+@with_settings("valid_size", "test_size", "group_by", "data_seed", "type", "map", "encoding", "drop", "max_line_bytes")
+def split(
+    sources: Annotated[list[str], typer.Argument(metavar="SRC...", help="Files, folders, globs or Hub datasets.")],
+    out: Annotated[Path, typer.Option("--out", "-o", metavar="DIR", help="The folder to write.")],
+    settings: Settings,
+    as_json: AsJson = False,
+) -> None:
+    """Split rows into train, valid and test, with no prompt in two of them.
+
+    A tenth goes to valid unless a size is given. The result depends on the seed, not on the order of the rows.
+    """
+    from dataclasses import replace
+
+    from mlx_dataprep.findings import plural
+    from mlx_dataprep.frozen.split import split_sources
+    from mlx_dataprep.reports import outline
+    from mlx_dataprep.reports.terminal import report_text
+
+    report = split_sources(sources, out, settings, console.progress)
+    if as_json:
+        console.say_json(report.to_json())
+    elif report.ok:
+        counts = ", ".join(f"{name} {plural(each.rows, 'row')}" for name, each in report.splits.items())
+        console.say("\n".join([*outline.remarks(report), f"Wrote {out}: {counts}."]))
+    else:
+        errors = [finding for finding in report.findings if finding.severity == "error"]
+        blocking = replace(report, findings=errors, counts=report.errors, splits={})
+        console.show(report_text(blocking, console.use_colour(), "Nothing was written."))
+    raise typer.Exit(console.PASSED if report.ok else console.FAILED)

@@ -1,0 +1,148 @@
+"""Writes checked rows. Every byte is read again under its block's hash, so a source cannot change in between."""
+
+import base64
+import json
+import os
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+
+from mlx_dataprep.frozen.manifest import ORIGINS, REJECTED, describe
+from mlx_dataprep.pipeline.check import Checked
+from mlx_dataprep.pipeline.index import Rows
+from mlx_dataprep.pipeline.inputs import Input
+from mlx_dataprep.pipeline.summary import located
+from mlx_dataprep.pipeline.table import Table
+from mlx_dataprep.pipeline.units import Flag
+from mlx_dataprep.progress import Progress
+from mlx_dataprep.records import PAIRED, SPLITS, Json
+from mlx_dataprep.sources.json_text import BadJson, parse_json
+
+
+def portable_names(table: Table) -> list[str]:
+    """The inputs' names without the folders that they share, so that moving them changes no manifest."""
+    local = [os.path.abspath(name) for name in table.files if os.path.lexists(name) or os.path.isabs(name)]
+    base = os.path.commonpath([os.path.dirname(name) for name in local]) if local else ""
+    return [os.path.relpath(name, base) if os.path.abspath(name) in local else name for name in table.files]
+
+
+def untouched_input(table: Table, rows: Rows) -> Input | None:
+    """The file that these rows are, if they are all of it and as it stands."""
+    number = table["input"][rows[0]]
+    whole = np.array_equal(rows, np.flatnonzero(table["input"] == number))
+    changed = (table["flags"][rows] & (Flag.TIDIED | Flag.REWRITTEN)).any()
+    return table.inputs[number] if whole and not changed and not table.inputs[number].staged else None
+
+
+def write_splits(checked: Checked, folder: Path, progress: Progress) -> dict[str, Json]:
+    """Write the rows, and what says where they came from and which were left out. Returns the manifest's `files`."""
+    table, selection, files = checked.table, checked.selection, {}
+    progress.start("Writing", sum(int(table["size"][rows].sum()) for rows in selection.splits.values()))
+    for name, rows in selection.splits.items():
+        path = folder / f"{name}.jsonl"
+        files[path.name] = describe(path, len(rows), _write_rows(table, rows, path, progress))
+        if checked.model and checked.settings.options.train_on and selection.kinds[name] not in PAIRED:
+            files |= {path.name: describe(path) for path in _write_tokens(table, rows, folder, name)}
+    if selection.rejected.any():
+        files[REJECTED] = describe(_write_rejected(checked, folder / REJECTED), int(selection.rejected.sum()))
+    if not all(_keeps_order(table, rows, name) for name, rows in selection.splits.items()):
+        files[ORIGINS] = describe(_write_origins(checked, folder / ORIGINS), sum(map(len, selection.splits.values())))
+    progress.finish()
+    return files
+
+
+def _write_rows(table: Table, rows: Rows, path: Path, progress: Progress) -> str | None:
+    """Returns the file's SHA-256 where that is known already."""
+    with path.open("wb") as stream:
+        if source := untouched_input(table, rows):
+            for block in source.blocks:
+                progress.advance(stream.write(block.read()))
+            return source.files[0].sha256
+        sizes = table["size"][rows].astype(np.int64) + 1
+        starts, end = (np.cumsum(sizes) - sizes).tolist(), 0
+        for position, line in table.lines(rows):
+            if starts[position] != end:
+                stream.seek(starts[position])
+            end = starts[position] + stream.write(line + b"\n")
+            progress.advance(len(line))
+    return None
+
+
+def _write_tokens(table: Table, rows: Rows, folder: Path, split: str) -> list[Path]:
+    paths = [folder / f"{split}.{name}.npy" for name in ("ids", "trained", "bounds")]
+    bounds = np.concatenate([[0], np.cumsum(table["tokens"][rows], dtype=np.int64)]).astype("<i8")
+    np.save(paths[2], bounds)
+    # Written, not mapped: a full disk under a mapping is a crash instead of an error.
+    with paths[0].open("wb") as ids, paths[1].open("wb") as trained:
+        for stream, dtype in ((ids, "<u4"), (trained, "|b1")):
+            header = {"descr": dtype, "fortran_order": False, "shape": (int(bounds[-1]),)}
+            np.lib.format.write_array_header_1_0(stream, header)
+        starts = ids.tell(), trained.tell()
+        for position, *arrays in table.tokens(rows):
+            for stream, start, values in zip((ids, trained), starts, arrays, strict=True):
+                stream.seek(start + int(bounds[position]) * values.itemsize)
+                stream.write(values.tobytes())
+    return paths
+
+
+def _keeps_order(table: Table, rows: Rows, split: str) -> bool:
+    """Is it one file's rows in their own order, one line each? Then a line's source needs no list."""
+    files, lines = table["file"][rows], table["line"][rows].astype(np.int64)
+    own = table.inputs[table["input"][rows[0]]].spec.into == split
+    return bool(own and (files == files[0]).all() and (np.diff(lines) > 0).all())
+
+
+def _write_origins(checked: Checked, path: Path) -> Path:
+    table = checked.table
+    names = list(map(json.dumps, portable_names(table)))
+    with path.open("w", encoding="utf-8") as stream:
+        for split, rows in checked.selection.splits.items():
+            places = zip(table["file"][rows].tolist(), table["line"][rows].tolist(), strict=True)
+            stream.writelines(
+                f'{{"split": "{split}", "line": {line}, "source": {names[file]}, "source_line": {source_line}}}\n'
+                for line, (file, source_line) in enumerate(places, 1)
+            )
+    return path
+
+
+def _write_rejected(checked: Checked, path: Path) -> Path:
+    table, rejected, waivers = checked.table, checked.selection.rejected, checked.waivers
+    ledger, rows = table.ledger, np.flatnonzero(rejected)
+    telling = ledger.matching(lambda fault: fault.rule in waivers.drop or waivers.severity(fault) == "error")
+    entries = ledger.entries[telling & rejected[ledger.entries["row"]]]
+    faults = located(table, entries[np.argsort(entries["row"], kind="stable")], portable_names(table))
+    oversize = {part.first: part.block for part in table.parts if part.block and part.block.oversize}
+    with path.open("wb") as stream:
+        for (row, own), (_, line) in zip(
+            groupby(faults, lambda pair: pair[0]), table.lines(rows, source=True), strict=True
+        ):
+            reasons = [fault for _, fault in own]
+            head: Json = {
+                "file": reasons[0].file,
+                "line": reasons[0].line,
+                "split": SPLITS[checked.selection.split_of[row]],
+            }
+            head["reasons"] = [{"rule": fault.rule, "message": fault.message} for fault in reasons]
+            stream.write(json.dumps(head).encode()[:-1])
+            stream.writelines(_as_base64(oversize[row].chunks(3 * 2**20)) if row in oversize else _whole(line))
+            stream.write(b"}\n")
+    return path
+
+
+def _whole(line: bytes) -> Iterator[bytes]:
+    """The row itself where it is sound JSON, and otherwise its text or its bytes."""
+    try:
+        parse_json(line)
+        yield b', "row": ' + line.strip().replace(b"\r", b" ").replace(b"\n", b" ")
+    except BadJson as error:
+        yield b', "raw": ' + json.dumps(line.decode(errors="replace"), ensure_ascii=False).encode()
+        if error.fault.rule == "invalid-encoding":
+            yield from _as_base64(iter([line]))
+
+
+def _as_base64(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    yield b', "base64": "'
+    yield from map(base64.b64encode, chunks)
+    yield b'"'

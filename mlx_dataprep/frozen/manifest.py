@@ -1,0 +1,92 @@
+"""`manifest.json` and `SHA256SUMS`: what a folder holds, in a form that `shasum -c` can check too."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mlx_dataprep.records import Json
+from mlx_dataprep.storage.hashing import file_sha256, json_sha256
+from mlx_dataprep.version import versions
+
+SCHEMA = 1
+MANIFEST, SUMS = "manifest.json", "SHA256SUMS"
+REJECTED, ORIGINS = "rejected.jsonl", "origins.jsonl"
+_GENERATOR = "mlx-dataprep"
+_MAX_BYTES = 2**26
+
+
+class BadManifest(ValueError):
+    """The message ends the sentence "The manifest ..."."""
+
+
+def describe(path: Path, rows: int | None = None, sha256: str | None = None) -> Json:
+    """A file's entry under `files`."""
+    entry = {"sha256": sha256 or file_sha256(path), "bytes": path.stat().st_size}
+    return entry if rows is None else entry | {"rows": rows}
+
+
+def identity(manifest: Mapping[str, Any]) -> str:
+    """What decides the tokens: the data, the tokenizer's files and the token settings. No version is part of it."""
+    data = {name: entry["sha256"] for name, entry in manifest["files"].items() if name not in (REJECTED, ORIGINS)}
+    return json_sha256([data, (manifest.get("model") or {}).get("files"), manifest.get("settings")])[:16]
+
+
+def seal(folder: Path, kind: str, body: Json, prefix: str = "") -> Json:
+    """Write the manifest for `body["files"]`. A `prefix` names it apart in a folder that others share."""
+    manifest = {"generator": _GENERATOR, "schema": SCHEMA, "kind": kind, "id": identity(body), **body}
+    manifest["versions"] = versions()
+    data = json.dumps(manifest, indent=2).encode() + b"\n"
+    (folder / f"{prefix}{MANIFEST}").write_bytes(data)
+    (folder / f"{prefix}{SUMS}").write_bytes(sums(manifest, data, prefix))
+    return json.loads(data)
+
+
+def sums(manifest: Json, data: bytes, prefix: str = "") -> bytes:
+    hashes = {name: entry["sha256"] for name, entry in manifest["files"].items()}
+    hashes[f"{prefix}{MANIFEST}"] = hashlib.sha256(data).hexdigest()
+    return "".join(f"{hashes[name]}  {name}\n" for name in sorted(hashes)).encode(errors="surrogateescape")
+
+
+def read_small(path: Path) -> bytes | None:
+    if not path.is_file():
+        return None
+    with path.open("rb") as stream:
+        return stream.read(_MAX_BYTES)
+
+
+def is_sealed(folder: Path) -> bool:
+    """Was this folder written with a manifest of ours, whatever has happened to that since?"""
+    data, listed = read_small(folder / MANIFEST), read_small(folder / SUMS) or b""
+    if data and _GENERATOR.encode() in data:
+        return True
+    entry = re.search(rb"([0-9a-f]{64})  %b\n" % MANIFEST.encode(), listed)
+    return bool(entry and (data is None or entry[1].decode() != hashlib.sha256(data).hexdigest()))
+
+
+def parse(data: bytes | None) -> Json:
+    if data is None:
+        raise BadManifest("is missing")
+    try:
+        manifest = json.loads(data)
+    except (ValueError, RecursionError):
+        raise BadManifest("is cut short, or not JSON") from None
+    match manifest:
+        case {"schema": int(schema)} if schema > SCHEMA:
+            raise BadManifest(f"has schema {schema}, which needs a newer mlx-dataprep")
+        case {"schema": 1, "kind": str(), "id": str(), "files": dict(files)} if _is_well_formed(manifest):
+            for name in files:
+                if name in ("", ".", "..") or re.search(r"[/\\\n\0]", name):
+                    raise BadManifest(f"names {name!r}, which is not a file in its folder")
+            return manifest
+    raise BadManifest("lacks fields that every manifest has")
+
+
+def _is_well_formed(manifest: Json) -> bool:
+    entries = manifest["files"].values()
+    sections = [manifest.get(key) or {} for key in ("model", "settings", "policies", "waivers", "changes")]
+    return all(isinstance(section, dict) for section in (*sections, *entries)) and all(
+        re.fullmatch("[0-9a-f]{64}", str(entry.get("sha256"))) and "bytes" in entry for entry in entries
+    )

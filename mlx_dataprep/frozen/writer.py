@@ -1,0 +1,124 @@
+"""Makes the frozen copy of a check that passed."""
+
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from mlx_dataprep.frozen.files import portable_names, write_splits
+from mlx_dataprep.frozen.manifest import is_sealed, seal
+from mlx_dataprep.frozen.verify import Verification, verify
+from mlx_dataprep.pipeline.check import Checked
+from mlx_dataprep.pipeline.partition import METHOD
+from mlx_dataprep.progress import Progress
+from mlx_dataprep.records import Json
+from mlx_dataprep.settings.merge import Settings
+from mlx_dataprep.storage.atomic import contents, draft_folder, occupied, publish, refuse_inputs
+from mlx_dataprep.storage.hashing import json_sha256
+
+DEFAULT_HOME = Path("frozen")
+TOKEN_SETTINGS = (
+    *("max_seq_length", "mask_prompt", "train_on"),
+    *("prompt_feature", "completion_feature", "chat_feature", "text_feature"),
+)
+POLICIES = ("overflow", "turns", "tool_arguments", "order", "data_seed", "near_duplicates")
+SPLIT_POLICIES = ("valid_size", "test_size", "group_by")
+
+
+@dataclass(frozen=True)
+class FrozenCopy:
+    path: Path
+    id: str
+    manifest_sha256: str
+    manifest: Json = field(repr=False)
+
+    @classmethod
+    def of(cls, verification: Verification) -> "FrozenCopy":
+        return cls(verification.path, verification.id, verification.manifest_sha256, verification.manifest)
+
+
+def token_settings(settings: Settings) -> Json:
+    return {name: settings.value(name) for name in TOKEN_SETTINGS}
+
+
+def describe_model(checked: Checked) -> Json | None:
+    if not (model := checked.model) or not checked.report.model:
+        return None
+    is_rooted = os.path.isabs(os.path.expanduser(model.id))
+    name = model.folder.name if is_rooted else model.id
+    return asdict(checked.report.model) | {"id": name, "files": model.hashes}
+
+
+def describe_sources(checked: Checked) -> list[Json]:
+    names = iter(portable_names(checked.table))
+    return [
+        {
+            "name": next(names),
+            "sha256": file.sha256,
+            "bytes": file.bytes,
+            "split": each.spec.into,
+            "type": each.staged.type if each.staged else None,
+            "revision": each.staged.revision if each.staged else None,
+            "weight": each.spec.weight,
+        }
+        for each in checked.table.inputs
+        for file in each.files
+    ]
+
+
+def describe_split(settings: Settings) -> Json | None:
+    if not (settings.options.valid_size or settings.options.test_size):
+        return None
+    return {"method": METHOD} | {name: settings.value(name) for name in (*SPLIT_POLICIES, "data_seed")}
+
+
+def _body(checked: Checked, earlier: Json) -> Json:
+    """`earlier` is the manifest of the folder that the data came from, whose record carries over."""
+    settings, report, options = checked.settings, checked.report, checked.settings.options
+    splits = {name: asdict(split) for name, split in report.splits.items()}
+    for split in splits.values():
+        split.pop("lengths")
+    policies = {name: settings.value(name) for name in POLICIES}
+    before = earlier.get("policies") or {}
+    policies["split"] = describe_split(settings) or before.get("split")
+    policies["turns"] = "each" if before.get("turns") == "each" else options.turns
+    repeats = {"repeated": count} if (count := (earlier.get("changes") or {}).get("repeated")) else {}
+    return {
+        "sources": describe_sources(checked),
+        "model": describe_model(checked),
+        "settings": token_settings(settings),
+        "splits": splits,
+        "policies": policies,
+        "waivers": {"strict": options.strict, "allow": sorted(set(options.allow)), "drop": sorted(set(options.drop))},
+        "changes": repeats | report.changes,
+        "dropped": report.dropped,
+    }
+
+
+def write_copy(checked: Checked, earlier: Json, progress: Progress) -> Verification:
+    """Write the copy, or find it there already, and verify it."""
+    out = checked.settings.options.out
+    body = _body(checked, earlier)
+    record = json_sha256([body[key] for key in ("sources", "model", "settings", "policies", "waivers")])
+    near = Path(out).expanduser() if out else DEFAULT_HOME / record[:16]
+    refuse_inputs(near, checked.table.files)
+    with draft_folder(near) as draft:
+        manifest = seal(draft, "frozen", {"files": write_splits(checked, draft, progress), **body})
+        # Other sources or waivers can lead to the same rows, and so to the same id, but they need their own record.
+        places = [near] if out else [DEFAULT_HOME / manifest["id"], DEFAULT_HOME / f"{manifest['id']}-{record[:6]}"]
+        for target in places:
+            if not contents(target):
+                publish(draft, target, read_only=True)
+                return verify(target)
+            if is_sealed(target):
+                found = verify(target)
+                if found.ok and _is_same(found.manifest, manifest):
+                    os.chmod(target, 0o555)  # a run may have been killed just before it did this
+                    return found
+                if not found.ok and (not out or found.id == manifest["id"]):
+                    return found
+    raise occupied(places[-1])
+
+
+def _is_same(one: Json, other: Json) -> bool:
+    """Versions, and the wording of the reasons for rejecting rows, may differ."""
+    return all(one.get(key) == other[key] for key in ("kind", "id", "sources", "waivers", "dropped"))

@@ -1,0 +1,103 @@
+"""What the rules need from a tokenizer. mlx-lm's own and the fast one both provide it."""
+
+import re
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
+
+from mlx_dataprep.records import Message
+
+REFERENCE = "reference"
+THINK_TAG = r"</?(?:\w+[:_])?think>|\[/?THINK\]"
+
+
+class RenderError(Exception):
+    """The template refuses this row. That is a finding, never a failure of the command."""
+
+
+def any_of(texts: Iterable[str]) -> str:
+    """A pattern for the longest of some strings; without any it never matches."""
+    return "|".join(map(re.escape, sorted(texts, key=lambda text: (-len(text), text)))) or "(?!)"
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What is known of a tokenizer without loading it again."""
+
+    has_template: bool
+    template_sha256: str | None
+    vocab_size: int
+    bos_id: int | None
+    eos_id: int | None
+    stops: dict[str, int]  # the tokens that end generation
+    controls: list[str]  # strings that become a control token wherever they stand
+    cuts: dict[str, int]  # tokens before which a text can be cut without changing any id
+    think_tags: list[str]  # the opening and the closing one, where mlx-lm knows them
+    needles: list[str]  # the tags and switches that the template looks for in messages
+    date_format: str | None
+
+    @cached_property
+    def control_pattern(self) -> re.Pattern[str]:
+        return re.compile(any_of(self.controls))
+
+    @cached_property
+    def stop_pattern(self) -> re.Pattern[str]:
+        return re.compile(any_of(self.stops))
+
+    @cached_property
+    def cut_pattern(self) -> re.Pattern[str]:
+        return re.compile(any_of(self.cuts))
+
+    @cached_property
+    def think_pattern(self) -> re.Pattern[str]:
+        return re.compile(f"{any_of(self.think_tags)}|{THINK_TAG}")
+
+    @cached_property
+    def tag_pattern(self) -> re.Pattern[str]:
+        """Whatever in a message is markup for the template, not the user's words."""
+        return re.compile(f"({self.think_pattern.pattern}|{any_of(self.needles)})")
+
+    @property
+    def today(self) -> str | None:
+        return self.date_format and datetime.now().strftime(self.date_format)
+
+
+class Batch(NamedTuple):
+    """The ids of many texts: text `n` is `ids[bounds[n]:bounds[n + 1]]`."""
+
+    ids: "array[int]"
+    bounds: Sequence[int]
+
+    @classmethod
+    def of(cls, rows: Iterable[Iterable[int]]) -> "Batch":
+        ids, bounds = array("I"), [0]
+        for row in rows:
+            ids.extend(row)
+            bounds.append(len(ids))
+        return cls(ids, bounds)
+
+    def row(self, index: int) -> "array[int]":
+        return self.ids[self.bounds[index] : self.bounds[index + 1]]
+
+
+class Engine(Protocol):
+    name: str
+    facts: Facts
+
+    def render(self, messages: list[Message], tools: list[Any] | None, prompt: bool = False) -> str:
+        """The template's text; with `prompt`, ready for the assistant's next turn."""
+
+    def tokenize(self, messages: list[Message], tools: list[Any] | None, prompt: bool = False) -> list[int]:
+        """The ids that the trainer gets for that text."""
+
+    def encode(self, text: str) -> list[int]:
+        """Ids, with no start or end token added."""
+
+    def encode_batch(self, texts: list[str], special: bool = False) -> Batch:
+        """With `special`, the tokenizer adds the start and end tokens that it adds by default."""
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Text, control tokens included."""

@@ -1,0 +1,90 @@
+"""Renders chat templates in Jinja's sandbox as transformers does, without the seconds that importing it takes."""
+
+import json
+import re
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from mlx_dataprep.records import REASONING_KEYS, Message
+
+_SEARCHES = {"split", "rsplit", "replace", "startswith", "endswith", "partition", "rpartition", "find"}
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` only marks spans for transformers; its body renders as it is."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+class ChatEnvironment(ImmutableSandboxedEnvironment):
+    def __init__(self) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"])
+        self.filters["tojson"] = _to_json
+        helpers: dict[str, Callable[..., Any]] = {
+            "dict": lambda *args, **kwargs: dict(*args, **kwargs),  # the class would offer its mutating methods
+            "raise_exception": _raise,
+            "strftime_now": lambda pattern: datetime.now().strftime(pattern),
+        }
+        self.globals.update(helpers)
+
+
+def variables(messages: list[Message], tools: list[Any] | None, prompt: bool) -> dict[str, Any]:
+    if not messages:
+        raise ValueError("Cannot apply chat template to an empty conversation. Provide at least one message.")
+    return {
+        "messages": list(map(_as_seen, messages)),
+        "tools": tools,
+        "documents": None,
+        "add_generation_prompt": prompt,
+    }
+
+
+def _as_seen(message: Message) -> Message:
+    """transformers hides null fields from a template, and offers reasoning under both usual names."""
+    message = {key: value for key, value in message.items() if value is not None}
+    for key in REASONING_KEYS:
+        if key in message:
+            return {"thinking": message[key], **message, "reasoning_content": message[key]}
+    return message
+
+
+def needles(source: str) -> set[str]:
+    """The tags and switches, such as `</think>` or `/no_think`, that a template searches text for."""
+    try:
+        tree = ChatEnvironment().parse(source)
+    except (jinja2.TemplateError, RecursionError):
+        return set()
+    operands = [node.expr for node in tree.find_all(nodes.Compare) if node.ops[0].op in ("in", "notin")]
+    operands += [node.args[0] for node in tree.find_all(nodes.Filter) if node.name in _SEARCHES and node.args]
+    for call in tree.find_all(nodes.Call):
+        if isinstance(call.node, nodes.Getattr) and call.node.attr in _SEARCHES:
+            operands += call.args[:1]
+    texts = {node.value for node in operands if isinstance(node, nodes.Const) and isinstance(node.value, str)}
+    return {text for text in texts if re.fullmatch(r"[<\[/]\S{2,}", text)}
+
+
+def date_format(source: str) -> str | None:
+    """The most telling format in which a template asks for the date."""
+    formats = [match[2] for match in re.finditer(r"""strftime_now\(\s*(["'])(.+?)\1""", source)]
+    return max(formats, key=len, default="%Y" if "strftime_now(" in source else None)

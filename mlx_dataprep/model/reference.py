@@ -1,0 +1,149 @@
+"""mlx-lm's own tokenizer: the authority on every token."""
+
+import hashlib
+import inspect
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from mlx_dataprep.errors import ModelError, first_line
+from mlx_dataprep.model.engine import REFERENCE, Batch, Facts, RenderError
+from mlx_dataprep.model.files import ModelFiles
+from mlx_dataprep.model.jinja import date_format, needles
+from mlx_dataprep.records import Message
+
+_EXCHANGE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+
+
+def load_tokenizer(model: ModelFiles, trust_remote_code: bool) -> Any:
+    """The tokenizer as `mlx_lm.lora` loads it, stop tokens included."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        from mlx_lm import utils
+    except ImportError as error:
+        raise ModelError(f"mlx-lm does not load: {first_line(error)}. Run 'mlx-dataprep doctor'.") from None
+
+    stops = model.read_json("generation_config.json").get("eos_token_id") or model.config.get("eos_token_id")
+    try:
+        tokenizer = utils.load_tokenizer(str(model.folder), {"trust_remote_code": trust_remote_code}, stops)
+    except Exception as error:  # transformers raises whatever the broken file leads to
+        if "trust_remote_code" in str(error):
+            raise ModelError(
+                f"{model.id} needs its own Python code. If you trust it, add --trust-remote-code."
+            ) from None
+        raise ModelError(
+            f"Cannot load the tokenizer of {model.id}: {first_line(error, 160).rstrip('.')}. "
+            "Name a model that has tokenizer files."
+        ) from None
+    # Without its files, transformers can build an empty tokenizer from the model type alone.
+    if not tokenizer.encode("a", add_special_tokens=False) or len(tokenizer.get_vocab()) < 16:
+        raise ModelError(f"{model.id} has no tokenizer files. Name a model that has them.")
+    return tokenizer
+
+
+class ReferenceEngine:
+    name = REFERENCE
+
+    def __init__(self, tokenizer: Any) -> None:
+        """`tokenizer` is mlx-lm's wrapper."""
+        self.tokenizer = tokenizer
+        self.facts = self._facts()
+
+    def render(self, messages: list[Message], tools: list[Any] | None, prompt: bool = False) -> str:
+        return self._apply(messages, tools, prompt, tokenize=False)
+
+    def tokenize(self, messages: list[Message], tools: list[Any] | None, prompt: bool = False) -> list[int]:
+        return list(self._apply(messages, tools, prompt, return_dict=False))
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def encode_batch(self, texts: list[str], special: bool = False) -> Batch:
+        return Batch.of(map(self.tokenizer.encode if special else self.encode, texts))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+
+    def _apply(self, messages: list[Message], tools: list[Any] | None, prompt: bool, **options: Any) -> Any:
+        try:
+            return self.tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=prompt, **options)
+        except Exception as error:  # a template can raise anything
+            raise RenderError(first_line(error)) from None
+
+    @cached_property
+    def templates(self) -> dict[str, str]:
+        """The Jinja templates by name. Empty if the model renders through Python."""
+        if self.tokenizer._chat_template is not None:
+            return {}
+        source = self.tokenizer.chat_template
+        return {"default": source} if isinstance(source, str) else dict(source or {})
+
+    @property
+    def template_context(self) -> dict[str, Any]:
+        return {**self.tokenizer.special_tokens_map, "enable_thinking": self.tokenizer.has_thinking}
+
+    @property
+    def additions(self) -> tuple[list[int], list[int]]:
+        """The ids that the tokenizer puts before and after a plain text."""
+        bare, whole = self.encode("a"), self.tokenizer.encode("a")
+        start = whole.index(bare[0]) if bare[0] in whole else 0
+        return whole[:start], whole[start + len(bare) :]
+
+    def as_json(self) -> str:
+        """transformers may build another pipeline than tokenizer.json describes, so this is the one that it runs."""
+        self.encode("a")  # turns off the padding and truncation that the file may ask for
+        return self.tokenizer.backend_tokenizer.to_str()
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Is this a `tokenizers` tokenizer and a Jinja template, with no Python of its own around them?"""
+        inner = self.tokenizer._tokenizer
+        methods = [getattr(type(inner), name, None) for name in ("apply_chat_template", "encode", "_encode_plus")]
+        return (
+            hasattr(inner, "backend_tokenizer")
+            and all(getattr(method, "__module__", "").startswith("transformers.tokenization_") for method in methods)
+            and not getattr(inner, "sanitize_control_tokens", False)
+            and not getattr(inner, "split_special_tokens", False)
+            and (bool(self.templates) or not self.facts.has_template)
+        )
+
+    def _facts(self) -> Facts:
+        tokenizer = self.tokenizer
+        added = dict(tokenizer.added_tokens_decoder)
+        stops = {self.decode([id]): id for id in sorted(tokenizer.eos_token_ids) if 0 <= id < len(tokenizer._tokenizer)}
+        source = "\n".join(self.templates.values())
+        python = tokenizer._chat_template or type(tokenizer._tokenizer).apply_chat_template
+        identity = source or (inspect.getsource(inspect.getmodule(python) or python))
+        structural = self._structural_ids()
+        controls = {id: token for id, token in added.items() if token.special or id in structural}
+        controls = {id: token for id, token in controls.items() if token.content.strip()}
+        harmless = getattr(tokenizer._tokenizer, "sanitize_control_tokens", False)
+        return Facts(
+            has_template=bool(tokenizer.has_chat_template),
+            template_sha256=hashlib.sha256(identity.encode()).hexdigest() if tokenizer.has_chat_template else None,
+            vocab_size=max(tokenizer.get_vocab().values()) + 1,
+            bos_id=tokenizer.bos_token_id,
+            eos_id=tokenizer.eos_token_id,
+            stops={text: id for text, id in stops.items() if text},
+            controls=[] if harmless else sorted(token.content for token in controls.values()),
+            cuts={token.content: id for id, token in sorted(controls.items()) if self._starts_afresh(token, id)},
+            think_tags=[tag for tag in (tokenizer.think_start, tokenizer.think_end) if tag],
+            needles=sorted({needle for template in self.templates.values() for needle in needles(template)}),
+            date_format=date_format(source),
+        )
+
+    def _structural_ids(self) -> set[int]:
+        """Some tokenizers do not mark their role tokens as special, but a plain chat shows them."""
+        ids = set(self.tokenizer.eos_token_ids)
+        for opening in ([], [{"role": "system", "content": "c"}]):
+            with suppress(RenderError):
+                ids.update(self.tokenize(opening + _EXCHANGE * 2, None) if self.tokenizer.has_chat_template else ())
+        return ids
+
+    def _starts_afresh(self, token: Any, id: int) -> bool:
+        if token.lstrip or token.single_word:
+            return False
+        # Only a normalizer could make a token depend on what stands before it.
+        return not token.normalized or self.encode(f"a {token.content}") == [*self.encode("a "), id]

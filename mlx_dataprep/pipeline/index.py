@@ -1,0 +1,62 @@
+"""The rows' hashes, in memory up to a budget and on disk beyond it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlx_dataprep.storage.atomic import writing
+
+Rows = NDArray[Any]
+_ENTRY = np.dtype([("high", "u8"), ("low", "u8"), ("prompt", "u8"), ("group", "u8")])
+_CHUNK = 2**18
+_MOST_PASSES = 64
+
+
+class HashIndex:
+    def __init__(self, path: Path, budget: int) -> None:
+        self._path, self._budget = path, budget
+        self._held = bytearray()
+        self._spilled = 0
+        path.unlink(missing_ok=True)
+
+    def add(self, hashes: bytes) -> None:
+        self._held += hashes
+        if len(self._held) > self._budget:
+            with writing(self._path), self._path.open("ab") as stream:
+                self._spilled += stream.write(self._held)
+            self._held = bytearray()
+
+    def column(self, name: str) -> Rows:
+        return np.concatenate([np.empty(0, "u8"), *(chunk[name].copy() for chunk in self._chunks())])
+
+    def repeats(self, fields: tuple[str, ...], among: NDArray[np.bool_]) -> tuple[Rows, Rows]:
+        """The rows, of those marked, whose hash an earlier one has, and the first such row for each."""
+        passes = min(1 + self._spilled // self._budget, _MOST_PASSES)
+        later, first = [], []
+        for part in range(passes):
+            rows, keys = self._share(fields, among, part, passes)
+            order = np.lexsort(keys[::-1])
+            rows, is_new = rows[order], np.ones(len(rows), bool)
+            is_new[1:] = np.any([key[order[1:]] != key[order[:-1]] for key in keys], axis=0)
+            later.append(rows[~is_new])
+            first.append(rows[is_new][np.cumsum(is_new) - 1][~is_new])
+        order = np.argsort(np.concatenate(later))
+        return np.concatenate(later)[order], np.concatenate(first)[order]
+
+    def _share(self, fields: tuple[str, ...], among: Rows, part: int, passes: int) -> tuple[Rows, list[Rows]]:
+        """Equal hashes fall in the same share, so each share can be sorted alone."""
+        rows, entries, start = [np.empty(0, np.int64)], [np.empty(0, _ENTRY)], 0
+        for chunk in self._chunks():
+            chosen = np.flatnonzero(among[start : start + len(chunk)] & (chunk[fields[0]] % passes == part))
+            rows.append(chosen + start)
+            entries.append(chunk[chosen])
+            start += len(chunk)
+        return np.concatenate(rows), [np.concatenate([each[name] for each in entries]) for name in fields]
+
+    def _chunks(self) -> Iterator[Rows]:
+        for offset in range(0, self._spilled, _CHUNK * _ENTRY.itemsize):
+            yield np.fromfile(self._path, _ENTRY, _CHUNK, offset=offset)
+        yield np.frombuffer(bytes(self._held), _ENTRY) if self._spilled else np.frombuffer(self._held, _ENTRY)

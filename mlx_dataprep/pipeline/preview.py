@@ -1,0 +1,111 @@
+"""One source line as the trainer will see it, token by token."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from mlx_dataprep.errors import UsageError
+from mlx_dataprep.findings import Fault
+from mlx_dataprep.model.engine import Engine
+from mlx_dataprep.model.files import ModelFiles
+from mlx_dataprep.model.reference import ReferenceEngine, load_tokenizer
+from mlx_dataprep.pipeline.inputs import Input, Request, open_inputs
+from mlx_dataprep.pipeline.measure import Measure, measure
+from mlx_dataprep.pipeline.scan import Scanner
+from mlx_dataprep.pipeline.units import Unit, line_too_long, read_units
+from mlx_dataprep.progress import Progress
+from mlx_dataprep.records import Example, Kind
+from mlx_dataprep.rules.contract import Contract
+from mlx_dataprep.settings.merge import Settings
+from mlx_dataprep.storage.scratch import scratch_folder
+
+Fate = Literal["masked", "trained", "cut"]
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    fate: Fate
+    text: str  # a character that spans tokens is whole, on the last of them
+
+
+@dataclass(frozen=True)
+class Preview:
+    title: str
+    tokens: list[Token]
+    faults: list[Fault]
+
+
+def preview(
+    request: Request, model: ModelFiles, settings: Settings, split: str, line: int, progress: Progress
+) -> list[Preview]:
+    """One preview for each row that the policies make of the line, and for each side of a preference pair."""
+    contract = Contract.of(settings, model.config)
+    specs = [spec for spec in request.specs if spec.into == split]
+    if not specs:
+        raise UsageError(
+            f"The data has no {split} split, only {', '.join(dict.fromkeys(s.into for s in request.specs))}."
+        )
+    with scratch_folder() as scratch:
+        inputs = open_inputs(specs, contract, scratch, progress)
+        found = [(name, units) for each in inputs for name, units in _units_at(each, line, contract)]
+    if not found:
+        raise UsageError(f"No row starts on line {line:,} of {specs[0].path}. Give a --line that a finding names.")
+    progress.start("Loading the tokenizer")
+    engine = ReferenceEngine(load_tokenizer(model, settings.trainer.trust_remote_code))
+    progress.finish()
+    previews = []
+    for name, units in found:
+        units, measures = Scanner(contract).judge(engine, units, set())
+        for number, (unit, result) in enumerate(zip(units, measures, strict=True), 1):
+            title = f"{name}:{line}" + (f", part {number} of {len(units)}" if len(units) > 1 else "")
+            faults = [*unit.faults, *result.faults]
+            if unit.example and unit.example.messages and not engine.facts.has_template:
+                faults.append(Fault("no-template", f"{model.id} has no chat template."))
+            if unit.example and unit.example.rejected and result.tokens:
+                for side, messages in (("chosen", unit.example.messages), ("rejected", unit.example.rejected)):
+                    alone = measure(engine, Example(Kind.CHAT, {}, messages, unit.example.tools), contract)
+                    previews.append(Preview(f"{title}, {side}", _tokens(engine, alone, contract), faults))
+                    faults = []
+            else:
+                previews.append(Preview(title, _tokens(engine, result, contract), faults))
+    return previews
+
+
+def _units_at(source: Input, line: int, contract: Contract) -> Iterator[tuple[str, list[Unit]]]:
+    staged = source.staged
+    wanted = {line - 1: source.spec.path}
+    if staged:
+        wanted = {at: source.files[staged.file_index[at]].name for at, own in enumerate(staged.lines) if own == line}
+        yield from ((row.fault.file or "", [Unit(None, [row.fault])]) for row in staged.bad if row.fault.line == line)
+    before = 0
+    for block in source.blocks:
+        lines = [b""] if block.oversize else block.read().removesuffix(b"\n").split(b"\n")
+        for at in sorted(at for at in wanted if before <= at < before + len(lines)):
+            text = lines[at - before] + b"\n"
+            yield wanted[at], [Unit(None, [line_too_long(contract)])] if block.oversize else read_units(text, contract)
+        before += len(lines)
+        if before > max(wanted, default=0):
+            return
+
+
+def _tokens(engine: Engine, result: Measure, contract: Contract) -> list[Token]:
+    ids = list(result.masked.ids if result.masked else result.ids or ())
+    ids += [engine.facts.eos_id or 0] * (result.tokens - len(ids))  # the end token that a text row gains
+    tokens = []
+    for index, (id, text) in enumerate(zip(ids, _texts(engine, ids), strict=True)):
+        is_trained = result.masked.trained[index] if result.masked else index >= result.offset
+        tokens.append(Token(id, "cut" if index >= contract.limit else "trained" if is_trained else "masked", text))
+    return tokens
+
+
+def _texts(engine: Engine, ids: list[int]) -> Iterator[str]:
+    """Each token is decoded after the one before it, since a decoder may treat the start of a text differently."""
+    context = done = 0
+    for end in range(1, len(ids) + 1):
+        known, text = engine.decode(ids[context:done]), engine.decode(ids[context:end])
+        if text.endswith("\ufffd") and end < len(ids) and end - done < 8:
+            yield ""
+        else:
+            yield text[len(known) :]
+            context, done = done, end

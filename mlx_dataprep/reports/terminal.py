@@ -1,0 +1,81 @@
+"""A report for a terminal: figures, then findings by rule, then one verdict line."""
+
+import math
+from collections.abc import Iterator
+
+from mlx_dataprep.findings import place
+from mlx_dataprep.pipeline.report import Lengths, Report
+from mlx_dataprep.reports import outline
+from mlx_dataprep.reports.outline import Grid, Group
+from mlx_dataprep.reports.plan import plan_lines
+from mlx_dataprep.reports.text import one_line, paint
+
+_SHOWN, _BAR = 5, 40
+
+
+def report_text(report: Report, colour: bool, closing: str = "") -> str:
+    """`closing` ends the verdict line."""
+    sections = [[f"{label:<9}{text}" for label, text in outline.context(report)]]
+    sections += [
+        grid_lines(outline.split_grid(report), 2) if report.splits else [],
+        grid_lines(outline.source_grid(report), 2),
+    ]
+    sections += list(_length_sections(report))
+    sections += [plan_lines(report.plan) if report.plan else [], list(outline.remarks(report))]
+    blocks = ["\n".join(map(one_line, lines)) for lines in sections if lines]
+    blocks += ["\n".join(group_lines(group, colour)) for group in outline.groups(report)]
+    verdict = one_line(f"{outline.verdict(report)} {closing}".strip())
+    return "\n\n".join([*blocks, paint(verdict, "green" if report.ok else "red", colour)])
+
+
+def grid_lines(grid: Grid, left: int) -> list[str]:
+    """The first `left` columns, and any without a heading, are text. The others are figures."""
+    widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
+
+    def cell(text: str, column: int) -> str:
+        return text.ljust(widths[column]) if column < left or not grid[0][column] else text.rjust(widths[column])
+
+    return ["  ".join(map(cell, row, range(len(row)))).rstrip() for row in grid]
+
+
+def _length_sections(report: Report) -> Iterator[list[str]]:
+    """The first split's histogram, and the whole story for each split that overflows."""
+    for number, (name, split, lengths) in enumerate(outline.measured_splits(report)):
+        if number == 0 or split.overflow:
+            yield [f"Tokens per row in {name}", *histogram_lines(lengths, report.max_seq_length or 0)]
+        if split.overflow:
+            longest = ", ".join(f"{where} ({tokens})" for where, tokens in outline.longest_grid(lengths)[1:4])
+            table = grid_lines(outline.limit_grid(split, lengths, report.max_seq_length), 0)
+            yield [outline.overflow_sentence(split, lengths), f"Longest: {longest}", *(f"  {line}" for line in table)]
+
+
+def histogram_lines(lengths: Lengths, limit: int) -> list[str]:
+    bins = lengths.histogram
+    most, width = max(each["rows"] for each in bins), len(f"{bins[-1]['up_to']:,}")
+    lines = []
+    for each in bins:
+        bar = "█" * math.ceil(each["rows"] * _BAR / most)
+        lines.append(f"  {each['above'] + 1:>{width},}-{each['up_to']:<{width},} {bar} {each['rows']:,}")
+    lines.insert(sum(each["up_to"] <= limit for each in bins), f"  {f' limit {limit:,} ':-^{2 * width + 2 + _BAR}}")
+    return lines
+
+
+def group_lines(group: Group, colour: bool) -> Iterator[str]:
+    title = paint(f"{group.severity} {group.rule}", "red" if group.severity == "error" else "yellow", colour)
+    yield f"{title}: {group.extent}" if group.extent else title
+    shown = group.findings[: 1 if group.of_template else _SHOWN]
+    # A rare cause must not hide behind a common one.
+    others = {each.hint: each for each in reversed(group.findings) if each.hint not in {s.hint for s in shown}}
+    shown += list(others.values())[:2]
+    for finding in shown:
+        where = place(finding.file, finding.line)
+        line = (
+            f"{finding.message} First at {where}."
+            if group.of_template
+            else f"{where}{': ' * bool(where)}{finding.message}"
+        )
+        yield f"  {one_line(line)}"
+    if not group.of_template and group.count > len(shown):
+        yield f"  ... and {group.count - len(shown):,} more"
+    for hint in dict.fromkeys(finding.hint for finding in shown):
+        yield paint(f"  hint: {one_line(hint)}", "cyan", colour)

@@ -1,0 +1,81 @@
+"""Cuts a JSONL file into byte ranges of whole lines, which any process can read on its own."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import xxhash
+
+from mlx_dataprep.errors import SourceError
+from mlx_dataprep.progress import SILENT, Progress
+
+BLOCK_BYTES = 2**21
+
+
+@dataclass(frozen=True)
+class Block:
+    path: Path
+    start: int
+    size: int
+    digest: str
+    oversize: bool = False  # one line that is too long to hold in memory
+
+    def read(self) -> bytes:
+        return b"".join(self.chunks(self.size))
+
+    def chunks(self, size: int = BLOCK_BYTES) -> Iterator[bytes]:
+        """The very bytes that were surveyed, or an error after the last chunk."""
+        digest, left = xxhash.xxh3_128(), self.size
+        try:
+            with self.path.open("rb") as stream:
+                stream.seek(self.start)
+                while chunk := stream.read(min(size, left)):
+                    digest.update(chunk)
+                    left -= len(chunk)
+                    yield chunk
+        except OSError as error:
+            raise SourceError(f"Cannot read {self.path}: {error.strerror}.") from None
+        if digest.hexdigest() != self.digest:
+            raise changed(self.path)
+
+
+def changed(path: Path) -> SourceError:
+    return SourceError(f"{path} changed while it was being read. Run again once nothing is writing to it.")
+
+
+def survey(path: Path, max_line_bytes: int, progress: Progress = SILENT) -> tuple[list[Block], str]:
+    """The file's blocks and its SHA-256, from one reading."""
+    whole = hashlib.sha256()
+    blocks: list[Block] = []
+    try:
+        with path.open("rb") as stream:
+            start = 0
+            while data := stream.read(BLOCK_BYTES):
+                open_line = len(data) - data.rfind(b"\n") - 1
+                if open_line:
+                    data += stream.readline(max(max_line_bytes - open_line + 2, 1))
+                whole.update(data)
+                is_cut = not data.endswith(b"\n") and bool(stream.peek(1))
+                end = data.rfind(b"\n") + 1 if is_cut else len(data)
+                if end:
+                    blocks.append(Block(path, start, end, xxhash.xxh3_128_hexdigest(data[:end])))
+                if is_cut:
+                    digest = _rest_of_line(stream, data[end:], whole)
+                    blocks.append(Block(path, start + end, stream.tell() - start - end, digest, oversize=True))
+                progress.advance(stream.tell() - start)
+                start = stream.tell()
+    except OSError as error:
+        raise SourceError(f"Cannot read {path}: {error.strerror}.") from None
+    return blocks, whole.hexdigest()
+
+
+def _rest_of_line(stream: BinaryIO, head: bytes, whole: "hashlib._Hash") -> str:
+    digest = xxhash.xxh3_128(head)
+    while chunk := stream.readline(BLOCK_BYTES):
+        digest.update(chunk)
+        whole.update(chunk)
+        if chunk.endswith(b"\n"):
+            break
+    return digest.hexdigest()
