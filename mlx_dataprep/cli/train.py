@@ -37,8 +37,6 @@ def train(
 
     refuse_conflicts(settings)
     passed = gate(paths or [], settings, launching=not dry_run, output=Output(as_json, rows, report, excerpts))
-    if passed is None:
-        raise typer.Exit(console.FAILED)
     frozen = passed.frozen
     run = plan_run(passed.settings, passed.model, frozen.path, frozen.id, frozen.manifest_sha256)
     status, fields, text = _dry_run(run, passed) if dry_run else _launch(run, passed)

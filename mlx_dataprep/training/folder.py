@@ -110,6 +110,13 @@ class RunFolder:
     def has_adapter(self) -> bool:
         return (self.path / WEIGHTS).exists() or bool(self.checkpoints())
 
+    def foreign_file(self) -> Path | None:
+        """A file that has the name of one of ours, and that no run wrote."""
+        try:
+            return self.path / METRICS if self.adapter_record() is None and (self.path / METRICS).exists() else None
+        except SourceError:
+            return self.path / RECORD
+
     def begin(self, record: Record) -> None:
         start = record.resumed_from
         for name in (RECORD, METRICS):

@@ -115,6 +115,8 @@ def holding(run: Run) -> Iterator[None]:
                 raise OutputError(
                     f"{folder.path} holds an adapter. Use --resume, --overwrite or another --adapter-path."
                 )
+            if not (folder.has_adapter() or run.job.overwrite) and (foreign := folder.foreign_file()):
+                raise OutputError(f"The run would replace {foreign}. Use --overwrite or another --adapter-path.")
             yield
     finally:
         if not existed:

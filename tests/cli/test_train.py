@@ -159,6 +159,20 @@ def test_a_failed_check_starts_nothing(model):
     assert not Path("adapters").exists()
 
 
+def test_one_changed_byte_in_a_frozen_copy_stops_the_run(finished, model):
+    frozen = shutil.copytree(read_record(finished.adapter)["settings"]["data"], Path("copy"))
+    (frozen / "train.jsonl").chmod(0o644)
+    (frozen / "train.jsonl").write_bytes((frozen / "train.jsonl").read_bytes().replace(b"caf", b"cab"))
+    assert "changed-file" in train(model, frozen, "--iters", 1, expect=1).stdout
+    assert not Path("adapters").exists()
+
+
+def test_a_users_own_file_is_not_taken_for_a_record(model, data):
+    Path("metrics.jsonl").write_text("mine")
+    assert "would replace metrics.jsonl" in train(model, data, "--adapter-path", ".", "--iters", 1, expect=2).stderr
+    assert Path("metrics.jsonl").read_text() == "mine"
+
+
 @pytest.mark.parametrize("flags", [["--resume", "--overwrite"], ["--test", "--detach"], ["--test", "--resume"]])
 def test_flags_that_contradict_each_other_are_refused(model, data, flags):
     assert "Remove" in train(model, data, *flags, expect=2).stderr
