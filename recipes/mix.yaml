@@ -2,7 +2,7 @@
 #   mlx-dataprep train -c recipes/mix.yaml
 model: mlx-community/Qwen2.5-0.5B-Instruct-4bit
 mask_prompt: true
-batch_size: 2
+batch_size: 1
 iters: 50
 
 datasets:

@@ -1,7 +1,7 @@
 # ShareGPT conversations with function calls and their results.
 #   mlx-dataprep train -c recipes/sharegpt-tools.yaml
 model: mlx-community/Qwen2.5-0.5B-Instruct-4bit
-batch_size: 2
+batch_size: 1
 iters: 50
 
 datasets:

@@ -1,8 +1,9 @@
 """Converts sources into one JSONL file: every row, or nothing."""
 
+import base64
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
@@ -14,6 +15,7 @@ from mlx_dataprep.progress import SILENT, Progress
 from mlx_dataprep.records import MAX_LINE_BYTES, Json, Kind
 from mlx_dataprep.settings.dataset import DatasetSpec
 from mlx_dataprep.sources.files import split_of
+from mlx_dataprep.sources.json_text import BadJson, parse_json
 from mlx_dataprep.sources.raw import BadRow
 from mlx_dataprep.storage.atomic import atomic_file, refuse_inputs
 
@@ -146,11 +148,12 @@ def _kind(row: Json) -> Kind:
 
 
 def _rejection(bad: BadRow) -> Json:
+    """An entry like those of a frozen copy's rejected.jsonl."""
     fault = bad.fault
-    reasons = [{"rule": fault.rule, "message": fault.message}]
-    return {
-        "file": fault.file,
-        "line": fault.line,
-        "reasons": reasons,
-        "raw": bad.raw.decode(errors="backslashreplace"),
-    }
+    entry: Json = {"file": fault.file, "line": fault.line, "reasons": [{"rule": fault.rule, "message": fault.message}]}
+    with suppress(BadJson):
+        return entry | {"row": parse_json(bad.raw)}
+    entry["raw"] = bad.raw.decode(errors="replace")
+    if entry["raw"].encode() != bad.raw:
+        entry["base64"] = base64.b64encode(bad.raw).decode()
+    return entry

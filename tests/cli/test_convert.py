@@ -40,7 +40,10 @@ def test_bad_rows_are_all_named_and_can_be_dropped():
     assert cli("convert", "a.jsonl", "--out", OUT, "--drop", "invalid-json,invalid-record").returncode == 0
     assert len(read_jsonl(OUT)) == 2
     rejected = read_jsonl(Path("out.rejected.jsonl"))
-    assert [(row["line"], row["raw"]) for row in rejected] == [(2, "{oops"), (3, '{"instruction": "private"}')]
+    assert [(row["line"], row.get("raw"), row.get("row")) for row in rejected] == [
+        (2, "{oops", None),
+        (3, None, {"instruction": "private"}),
+    ]
 
 
 @pytest.mark.parametrize(
