@@ -1,5 +1,6 @@
 """How much memory a run may use: as stated, or as this machine reports."""
 
+import os
 import re
 import subprocess
 import sys
@@ -69,9 +70,7 @@ def this_device() -> Device:
 
 
 def _total_memory() -> int:
-    import psutil
-
-    return psutil.virtual_memory().total
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def sysctl(*names: str) -> str:

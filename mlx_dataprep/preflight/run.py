@@ -21,6 +21,7 @@ from mlx_dataprep.settings.merge import Settings
 from mlx_dataprep.storage.cache import Cache
 from mlx_dataprep.version import NEWEST_TESTED_MLX_LM, installed
 
+_MOST_ITERS = 2**62  # keeps the arithmetic within floats and JSON
 _WORTH_SORTING = 1.2  # times fewer padded tokens
 
 
@@ -41,6 +42,7 @@ def preflight(
     launching: bool,
     cache: Cache,
 ) -> Preflight:
+    settings = settings.with_values(iters=min(settings.trainer.iters, _MOST_ITERS))
     trainer, hosts = settings.trainer, ranks(settings.options)
     modeller, tuning = Modeller(model, trainer.trust_remote_code, cache), memory.tuning_of(settings)
     blueprint = modeller.blueprint(tuning)
@@ -53,7 +55,7 @@ def preflight(
     if main in used and trainer.batch_size % hosts == 0:
         if trainer.trains and settings.options.epochs and uses_epochs(settings):
             passes = settings.options.epochs * (len(used[main].keys) // trainer.batch_size)
-            settings = settings.with_values(iters=max(math.ceil(round(min(passes, 2**62), 6)), 1))
+            settings = settings.with_values(iters=max(math.ceil(round(min(passes, _MOST_ITERS), 6)), 1))
             faults += length_faults(settings, settings.trainer.iters)
         work = memory.Workload(settings, used, hosts, modeller, find_budget(settings.options, cache))
         batches = work.batches(main)

@@ -18,6 +18,8 @@ def plan_lines(plan: Plan) -> list[str]:
     if plan.iters:
         epochs = f"{plan.epochs:,.2f}".rstrip("0").rstrip(".") if plan.epochs >= 0.01 else "under 0.01"
         spare = f"; {plural(plan.rows_never_trained, 'row')} never trained" if plan.rows_never_trained else ""
+        if plan.iters < plan.batches:
+            spare += f"; {plan.batches - plan.iters:,} of the batches not reached"
         lines.append(("Length", f"{plural(plan.iters, 'iteration')}, {epochs} epoch{'s' * (epochs != '1')}{spare}"))
     return [f"{label:<9}{text}" for label, text in (*lines, *_memory(plan))]
 

@@ -69,6 +69,10 @@ def test_a_sound_run_has_a_plan_and_no_faults():
     assert all(words in text for words in ("4 rows of 65", "29% is padding", "2.5 epochs", "10.7 GiB", "logits"))
 
 
+def test_a_run_shorter_than_a_pass_says_so():
+    assert "0.3 epochs; 7 of the batches not reached" in "\n".join(plan_lines(run(train=[30] * 40, iters=3).plan))
+
+
 def test_there_is_no_plan_without_a_batch():
     assert run(train=[30] * 3).plan is run(train=[]).plan is run(batch_size=3, hosts="a,b").plan is None
 
@@ -215,7 +219,7 @@ def test_needs_on_one_disk_add_up():
     (fault,) = run(config_only(most), frozen_bytes=most, launching=True).faults
     assert (fault.rule, fault.soft) == ("disk-space", False)
     assert all(words in fault.message for words in ("weights", "frozen copy", "11 files"))
-    assert verdicts(run(iters=10**12, save_every=1)) == [("disk-space", True)]
+    assert verdicts(run(iters=10**400, save_every=1)) == [("disk-space", True)]
 
 
 def test_only_a_newer_mlx_lm_is_untested():
