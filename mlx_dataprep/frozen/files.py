@@ -1,24 +1,20 @@
 """Writes checked rows. Every byte is read again under its block's hash, so a source cannot change in between."""
 
-import base64
 import json
 import os
-from collections.abc import Iterator
-from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 
 from mlx_dataprep.frozen.manifest import ORIGINS, REJECTED, describe
+from mlx_dataprep.frozen.rejected import write_rejected
 from mlx_dataprep.pipeline.check import Checked
 from mlx_dataprep.pipeline.index import Rows
 from mlx_dataprep.pipeline.inputs import Input
-from mlx_dataprep.pipeline.summary import located
 from mlx_dataprep.pipeline.table import Table
 from mlx_dataprep.pipeline.units import Flag
 from mlx_dataprep.progress import Progress
-from mlx_dataprep.records import PAIRED, SPLITS, Json
-from mlx_dataprep.sources.json_text import BadJson, parse_json
+from mlx_dataprep.records import PAIRED, Json
 
 
 def portable_names(table: Table) -> list[str]:
@@ -46,7 +42,9 @@ def write_splits(checked: Checked, folder: Path, progress: Progress) -> dict[str
         if checked.model and checked.settings.options.train_on and selection.kinds[name] not in PAIRED:
             files |= {path.name: describe(path) for path in _write_tokens(table, rows, folder, name)}
     if selection.rejected.any():
-        files[REJECTED] = describe(_write_rejected(checked, folder / REJECTED), int(selection.rejected.sum()))
+        files[REJECTED] = describe(
+            write_rejected(checked, folder / REJECTED, portable_names(table)), int(selection.rejected.sum())
+        )
     if not all(_keeps_order(table, rows, name) for name, rows in selection.splits.items()):
         files[ORIGINS] = describe(_write_origins(checked, folder / ORIGINS), sum(map(len, selection.splits.values())))
     progress.finish()
@@ -105,44 +103,3 @@ def _write_origins(checked: Checked, path: Path) -> Path:
                 for line, (file, source_line) in enumerate(places, 1)
             )
     return path
-
-
-def _write_rejected(checked: Checked, path: Path) -> Path:
-    table, rejected, waivers = checked.table, checked.selection.rejected, checked.waivers
-    ledger, rows = table.ledger, np.flatnonzero(rejected)
-    telling = ledger.matching(lambda fault: fault.rule in waivers.drop or waivers.severity(fault) == "error")
-    entries = ledger.entries[telling & rejected[ledger.entries["row"]]]
-    faults = located(table, entries[np.argsort(entries["row"], kind="stable")], portable_names(table))
-    oversize = {part.first: part.block for part in table.parts if part.block and part.block.oversize}
-    with path.open("wb") as stream:
-        for (row, own), (_, line) in zip(
-            groupby(faults, lambda pair: pair[0]), table.lines(rows, source=True), strict=True
-        ):
-            reasons = [fault for _, fault in own]
-            head: Json = {
-                "file": reasons[0].file,
-                "line": reasons[0].line,
-                "split": SPLITS[checked.selection.split_of[row]],
-            }
-            head["reasons"] = [{"rule": fault.rule, "message": fault.message} for fault in reasons]
-            stream.write(json.dumps(head).encode()[:-1])
-            stream.writelines(_as_base64(oversize[row].chunks(3 * 2**20)) if row in oversize else _whole(line))
-            stream.write(b"}\n")
-    return path
-
-
-def _whole(line: bytes) -> Iterator[bytes]:
-    """The row itself where it is sound JSON, and otherwise its text or its bytes."""
-    try:
-        parse_json(line)
-        yield b', "row": ' + line.strip().replace(b"\r", b" ").replace(b"\n", b" ")
-    except BadJson as error:
-        yield b', "raw": ' + json.dumps(line.decode(errors="replace"), ensure_ascii=False).encode()
-        if error.fault.rule == "invalid-encoding":
-            yield from _as_base64(iter([line]))
-
-
-def _as_base64(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    yield b', "base64": "'
-    yield from map(base64.b64encode, chunks)
-    yield b'"'

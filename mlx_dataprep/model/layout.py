@@ -115,8 +115,8 @@ def _read_marks(rendered: str, text: str, pieces: list[Piece]) -> None:
             opened[number] = position
         elif number in opened and number < len(pieces):
             piece, start = pieces[number], opened.pop(number)
-            # A text that is printed twice counts where it stands last, which is in its own turn.
-            if survives(piece.text, text[start:position]):
+            # What is printed twice counts in its own turn: a call's name first, before its result, and a text last.
+            if survives(piece.text, text[start:position]) and (piece.start < 0 or piece.part != "call"):
                 piece.start, piece.end = start, position
 
 

@@ -1,14 +1,17 @@
 """The exact mask: which tokens of a row are targets."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import Any
 
-from mlx_dataprep.model.engine import Engine, RenderError
+from mlx_dataprep.model.engine import Engine, Facts, RenderError
 from mlx_dataprep.model.layout import function_of, locate
 from mlx_dataprep.model.rendering import Rendering, shared_length
 from mlx_dataprep.records import Message
+
+_UNFINISHED = re.compile(r"[<\[][^\s<>\[\]]*\Z")
 
 
 @dataclass
@@ -59,7 +62,18 @@ def turn_start(rendering: Rendering, index: int) -> int:
         header = _text_after(rendering.engine, rendering.messages[:index], rendering.tools)
     except RenderError:
         return first
-    return previous + shared_length(header, rendering.text[previous:first])
+    return previous + _header_length(header, rendering.text[previous:first], rendering.engine.facts)
+
+
+def _header_length(header: str, glue: str, facts: Facts) -> int:
+    """How much of the text before an answer is the generation prompt, which may differ from it in small ways."""
+    pattern = facts.control_pattern
+    pairs = zip(pattern.finditer(header), pattern.finditer(glue), strict=False)
+    anchors = [(a.end(), b.end()) for a, b in takewhile(lambda pair: pair[0][0] == pair[1][0], pairs)]
+    own, start = anchors[-1] if anchors else (0, 0)
+    shared = header[own : own + shared_length(header[own:], glue[start:])]
+    # Two different tags can begin alike.
+    return start + len(shared if own + len(shared) == len(header) else _UNFINISHED.sub("", shared))
 
 
 def _text_after(engine: Engine, messages: list[Message], tools: list[Any] | None) -> str:

@@ -79,7 +79,7 @@ def run_check(
     contract = Contract.of(settings, model.config if model else None, purpose.turns_expanded)
     with scratch_folder() as scratch:
         tokenizers = Tokenizers(model, settings.trainer.trust_remote_code, cache, scratch, progress) if model else None
-        inputs = open_inputs(request.specs, contract, scratch, progress)
+        inputs = open_inputs(request.specs, contract, scratch, progress, may_drop=bool(waivers.drop))
         table, engine = Scan(contract, options, tokenizers, cache, scratch, progress).run(inputs)
         selection = Selector(table, settings, contract, waivers, progress).select(
             repeats_intended=purpose.repeats_intended

@@ -1,21 +1,20 @@
 """Converts sources into one JSONL file: every row, or nothing."""
 
-import base64
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
 from mlx_dataprep.errors import UsageError, did_you_mean
 from mlx_dataprep.findings import Fault, place
-from mlx_dataprep.pipeline.staging import Converted, Intake, json_line
+from mlx_dataprep.pipeline.rejects import rejection
+from mlx_dataprep.pipeline.staging import Converted, Intake
 from mlx_dataprep.progress import SILENT, Progress
 from mlx_dataprep.records import MAX_LINE_BYTES, Json, Kind
 from mlx_dataprep.settings.dataset import DatasetSpec
 from mlx_dataprep.sources.files import split_of
-from mlx_dataprep.sources.json_text import BadJson, parse_json
 from mlx_dataprep.sources.raw import BadRow
 from mlx_dataprep.storage.atomic import atomic_file, refuse_inputs
 
@@ -105,7 +104,7 @@ def convert_sources(
                 if rejected is None:
                     refuse_inputs(rejected_path(out), inputs)
                     rejected = stack.enter_context(stack.enter_context(atomic_file(rejected_path(out))).open("wb"))
-                rejected.write(json_line(_rejection(bad)))
+                rejected.writelines(rejection([bad.fault], bad.raw))
                 result.dropped[bad.fault.rule] += 1
             if result.ok and not result.rows:
                 why = "Every row was dropped." if result.dropped else "There are no rows."
@@ -145,15 +144,3 @@ def _write(intakes: list[Intake], stream: BinaryIO, result: Conversion) -> Itera
 def _kind(row: Json) -> Kind:
     # Kept fields come last, and could have any name.
     return next((_KINDS.get(key, Kind.TEXT) for key in row if key in _KINDS or key == "text"), Kind.TEXT)
-
-
-def _rejection(bad: BadRow) -> Json:
-    """An entry like those of a frozen copy's rejected.jsonl."""
-    fault = bad.fault
-    entry: Json = {"file": fault.file, "line": fault.line, "reasons": [{"rule": fault.rule, "message": fault.message}]}
-    with suppress(BadJson):
-        return entry | {"row": parse_json(bad.raw)}
-    entry["raw"] = bad.raw.decode(errors="replace")
-    if entry["raw"].encode() != bad.raw:
-        entry["base64"] = base64.b64encode(bad.raw).decode()
-    return entry

@@ -100,13 +100,15 @@ def _in_folder(folder: str, settings: Settings, notes: list[str]) -> list[Datase
     return sorted(specs, key=lambda spec: SPLITS.index(spec.into))
 
 
-def open_inputs(specs: list[DatasetSpec], contract: Contract, scratch: Path, progress: Progress) -> list[Input]:
+def open_inputs(
+    specs: list[DatasetSpec], contract: Contract, scratch: Path, progress: Progress, *, may_drop: bool = False
+) -> list[Input]:
     """The inputs, in the order of their splits."""
     ordered = sorted(specs, key=lambda spec: SPLITS.index(spec.into))
-    return [_open(spec, scratch / f"{index}.jsonl", contract, progress) for index, spec in enumerate(ordered)]
+    return [_open(spec, scratch / f"{index}.jsonl", contract, may_drop, progress) for index, spec in enumerate(ordered)]
 
 
-def _open(spec: DatasetSpec, target: Path, contract: Contract, progress: Progress) -> Input:
+def _open(spec: DatasetSpec, target: Path, contract: Contract, may_drop: bool, progress: Progress) -> Input:
     path = Path(spec.path)
     as_it_is = not (spec.type or spec.mapping or spec.hub or spec.hub_config or "[" in (spec.hub_split or ""))
     if as_it_is and is_plain_jsonl(path, spec.encoding):
@@ -120,6 +122,12 @@ def _open(spec: DatasetSpec, target: Path, contract: Contract, progress: Progres
     features = dict(zip(("prompt", "completion", "messages", "text"), contract.features, strict=True))
     limit = contract.max_line_bytes
     staged = stage(
-        spec, target, keep=tuple(dict.fromkeys(keep)), max_line_bytes=limit, features=features, progress=progress
+        spec,
+        target,
+        keep=tuple(dict.fromkeys(keep)),
+        max_line_bytes=limit,
+        features=features,
+        with_originals=may_drop and bool(spec.type),
+        progress=progress,
     )
     return Input(spec, staged.files, survey(target, limit)[0], staged)

@@ -1,6 +1,7 @@
 """Writes any source as plain JSONL, remembering where each line came from."""
 
 import json
+import os
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -35,6 +36,7 @@ class Converted(NamedTuple):
     line: int
     row: Any
     data: bytes  # the row as a line of JSONL
+    original: Any
 
 
 class Intake:
@@ -77,7 +79,7 @@ class Intake:
         if isinstance(raw, BadRow):
             return [raw]
         try:
-            rows = [Converted(raw.file, raw.line, row, json_line(row)) for row in self.converter(raw.value)]
+            rows = [Converted(raw.file, raw.line, row, json_line(row), raw.value) for row in self.converter(raw.value)]
         except Unconvertible as error:
             return [BadRow(error.fault.at(raw.file, raw.line), json_line(raw.value)[:-1])]
         for row in rows:
@@ -104,6 +106,7 @@ class Staged:
     """Line n of `path` is line `lines[n - 1]` of `files[file_index[n - 1]]`."""
 
     path: Path
+    originals: Path | None = None  # line for line, the rows before they were converted
     file_index: "array[int]" = field(default_factory=lambda: array("I"))
     lines: "array[int]" = field(default_factory=lambda: array("Q"))
     files: list[SourceFile] = field(default_factory=list)
@@ -125,15 +128,18 @@ def stage(
     keep: tuple[str, ...] = (),
     max_line_bytes: int = MAX_LINE_BYTES,
     features: dict[str, str] | None = None,
+    with_originals: bool = False,
     progress: Progress = SILENT,
 ) -> Staged:
     intake = Intake(spec, keep=keep, max_line_bytes=max_line_bytes, features=features, progress=progress)
-    staged, held = Staged(target), 0
+    staged, held = Staged(target, target.with_suffix(".originals") if with_originals else None), 0
     position = {name: index for index, name in enumerate(intake.source.paths)}
-    with writing(target), target.open("wb") as stream:
+    with writing(target), target.open("wb") as stream, open(staged.originals or os.devnull, "wb") as originals:
         for row in intake:
             if isinstance(row, Converted):
                 stream.write(row.data)
+                if with_originals:
+                    originals.write(json_line(row.original))
                 staged.file_index.append(position.get(row.file, 0))
                 staged.lines.append(row.line)
                 continue

@@ -37,7 +37,7 @@ class Tally:
     def add_rows(self, table: Table, rejected: Rows) -> None:
         ledger = table.ledger
         rows = ledger.entries["row"]
-        order = np.lexsort((rows, table["line"][rows], table["file"][rows]))
+        order = table.source_order(rows)
         blocks = ledger.matching(lambda fault: self._waivers.severity(fault) == "error") & ~rejected[rows]
         names, rule_of = np.unique([fault.rule for fault in ledger.faults], return_inverse=True)
         groups = (2 * rule_of[ledger.entries["fault"]] + blocks)[order]
@@ -105,6 +105,9 @@ def _histogram(ordered: Rows, limit: int) -> list[dict[str, int]]:
     edges |= {most} if most > max(edges) else set()
     edges |= {limit} if min(edges) < limit < max(edges) else set()
     bounds = sorted(edges)
+    counts = np.diff(np.searchsorted(ordered, bounds, side="right")).tolist()
+    # A run of empty bins becomes one, unless the limit lies within it.
+    bounds = [edge for edge, a, b in zip(bounds, [1, *counts], [*counts, 1], strict=True) if a or b or edge == limit]
     counts = np.diff(np.searchsorted(ordered, bounds, side="right")).tolist()
     return [{"above": a, "up_to": b, "rows": rows} for a, b, rows in zip(bounds, bounds[1:], counts, strict=False)]
 

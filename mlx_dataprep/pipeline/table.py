@@ -35,7 +35,10 @@ class Part:
 
 
 class Table:
-    """Filled by `add`, then `close`d, after which `table[name]` is a column: one of COLUMNS, `input` or `file`."""
+    """Filled by `add`, then `close`d, after which `table[name]` is a column.
+
+    Beside COLUMNS there are `input`, `file` and `scanned_line`. `line` is the one in the user's own file.
+    """
 
     def __init__(self, inputs: list[Input], scratch: Path, index_memory: int) -> None:
         self.inputs = inputs
@@ -43,7 +46,8 @@ class Table:
         self.index = HashIndex(scratch / "index", index_memory)
         self.ledger = Ledger()
         self.parts: list[Part] = []
-        self._pieces: dict[str, list[Rows]] = {name: [] for name in (*COLUMNS, "input", "file")}
+        self.scanned_rows = 0  # the rows after these could not be converted
+        self._pieces: dict[str, list[Rows]] = {name: [] for name in (*COLUMNS, "input", "file", "scanned_line")}
         self._columns: dict[str, Rows] = {}
         self._lines_before = [0] * len(inputs)
         self._spool, self._spooled = scratch / "spool", 0
@@ -60,6 +64,7 @@ class Table:
         columns = dict(zip(COLUMNS, np.frombuffer(scanned.columns, np.uint32).reshape(-1, len(COLUMNS)).T, strict=True))
         lines = columns["line"] + self._lines_before[number]
         self._lines_before[number] += scanned.lines
+        columns["scanned_line"] = lines
         if staged := self.inputs[number].staged:
             columns |= {"line": np.asarray(staged.lines)[lines], "file": np.asarray(staged.file_index)[lines]}
         else:
@@ -67,6 +72,7 @@ class Table:
         self._append(number, block, columns, scanned)
 
     def close(self) -> None:
+        self.scanned_rows = len(self)
         for number, each in enumerate(self.inputs):
             if each.staged and each.staged.bad:
                 self._add_unconverted(number, each)
@@ -105,6 +111,10 @@ class Table:
 
     def place(self, row: int) -> tuple[str, int]:
         return self.files[self["file"][row]], int(self["line"][row])
+
+    def source_order(self, rows: Rows) -> Rows:
+        """The positions in `rows`, by file and line."""
+        return np.lexsort((rows, self["line"][rows], self["file"][rows]))
 
     def by_part(self, rows: Rows) -> Iterator[tuple[Part, Rows]]:
         """Each part that holds some of `rows`, with their positions in `rows`."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import groupby
 
 from mlx_dataprep.findings import place
 from mlx_dataprep.pipeline.report import Lengths, Report
@@ -13,8 +14,8 @@ from mlx_dataprep.reports.text import one_line, paint
 _SHOWN, _BAR = 5, 40
 
 
-def report_text(report: Report, colour: bool, closing: str = "") -> str:
-    """`closing` ends the verdict line."""
+def report_text(report: Report, colour: bool, outcome: str = "") -> str:
+    """`outcome` stands just above the verdict."""
     sections = [[f"{label:<9}{text}" for label, text in outline.context(report)]]
     sections += [
         grid_lines(outline.split_grid(report), 2) if report.splits else [],
@@ -24,8 +25,8 @@ def report_text(report: Report, colour: bool, closing: str = "") -> str:
     sections += [plan_lines(report.plan) if report.plan else [], list(outline.remarks(report))]
     blocks = ["\n".join(map(one_line, lines)) for lines in sections if lines]
     blocks += ["\n".join(group_lines(group, colour)) for group in outline.groups(report)]
-    verdict = one_line(f"{outline.verdict(report)} {closing}".strip())
-    return "\n\n".join([*blocks, paint(verdict, "green" if report.ok else "red", colour)])
+    verdict = paint(outline.verdict(report), "green" if report.ok else "red", colour)
+    return "\n\n".join([*blocks, f"{one_line(outcome)}\n{verdict}".lstrip()])
 
 
 def grid_lines(grid: Grid, left: int) -> list[str]:
@@ -65,15 +66,12 @@ def group_lines(group: Group, colour: bool) -> Iterator[str]:
     yield f"{title}: {group.extent}" if group.extent else title
     shown = group.findings[: 1 if group.of_template else _SHOWN]
     # A rare cause must not hide behind a common one.
-    others = {each.hint: each for each in reversed(group.findings) if each.hint not in {s.hint for s in shown}}
-    shown += list(others.values())[:2]
-    for finding in shown:
-        where = place(finding.file, finding.line)
-        line = (
-            f"{finding.message} First at {where}."
-            if group.of_template
-            else f"{where}{': ' * bool(where)}{finding.message}"
-        )
+    hints = {finding.hint for finding in shown}
+    shown += list({each.hint: each for each in reversed(group.findings) if each.hint not in hints}.values())[:2]
+    for (file, message), alike in groupby(shown, lambda finding: (finding.file, finding.message)):
+        first, *others = (finding.line for finding in alike)
+        where = ", ".join([place(file, first), *(str(line) for line in others if line)])
+        line = f"{message} First at {where}." if group.of_template else f"{where}{': ' * bool(where)}{message}"
         yield f"  {one_line(line)}"
     if not group.of_template and group.count > len(shown):
         yield f"  ... and {group.count - len(shown):,} more"

@@ -107,6 +107,7 @@ def atomic_file(target: Path) -> Iterator[Path]:
         with writing(target):
             yield target  # a pipe or a device cannot be replaced
         return
+    target = target.resolve() if target.is_symlink() else target
     with _draft(target) as draft:
         yield draft
         _sync(draft)

@@ -1,0 +1,57 @@
+"""Writes rejected.jsonl: the rows that were left out, as their sources have them and in their order."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+
+from mlx_dataprep.pipeline.check import Checked
+from mlx_dataprep.pipeline.index import Rows
+from mlx_dataprep.pipeline.rejects import rejection
+from mlx_dataprep.pipeline.summary import located
+from mlx_dataprep.pipeline.table import Table
+from mlx_dataprep.records import SPLITS
+
+
+def write_rejected(checked: Checked, path: Path, names: list[str]) -> Path:
+    """`names` stand for the table's files."""
+    table, rejected, waivers = checked.table, checked.selection.rejected, checked.waivers
+    ledger = table.ledger
+    telling = ledger.matching(lambda fault: fault.rule in waivers.drop or waivers.severity(fault) == "error")
+    entries = ledger.entries[telling & rejected[ledger.entries["row"]]]
+    entries = entries[table.source_order(entries["row"])]
+    rows = np.flatnonzero(rejected)
+    sources = _sources(table, rows[table.source_order(rows)])
+    with path.open("wb") as stream:
+        for row, own in groupby(located(table, entries, names), lambda pair: pair[0]):
+            split = SPLITS[checked.selection.split_of[row]]
+            stream.writelines(rejection([fault for _, fault in own], next(sources), split=split))
+    return path
+
+
+def _sources(table: Table, rows: Rows) -> Iterator[bytes | Iterable[bytes]]:
+    """Two passes run side by side, since the rows that could not be converted stand last in the table."""
+    is_late = rows >= table.scanned_rows
+    scanned, late = _scanned(table, rows[~is_late]), table.lines(rows[is_late], source=True)
+    return (next(late)[1] if flag else next(scanned) for flag in is_late)
+
+
+def _scanned(table: Table, rows: Rows) -> Iterator[bytes | Iterable[bytes]]:
+    oversize = {part.first: part.block for part in table.parts if part.block and part.block.oversize}
+    for number, each in enumerate(table.inputs):
+        own = rows[table["input"][rows] == number]
+        if each.staged and each.staged.originals:
+            yield from _lines_of(each.staged.originals, table["scanned_line"][own].tolist())
+            continue
+        for position, line in table.lines(own, source=True):
+            block = oversize.get(int(own[position]))
+            yield block.chunks(3 * 2**20) if block else line
+
+
+def _lines_of(path: Path, numbers: list[int]) -> Iterator[bytes]:
+    wanted = Counter(numbers)
+    with path.open("rb") as stream:
+        for number, line in enumerate(stream):
+            yield from [line] * wanted[number]
