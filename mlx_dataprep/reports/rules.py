@@ -5,6 +5,21 @@ from itertools import groupby
 
 from mlx_dataprep.rules.catalog import Rule, rules
 
+_INTRODUCTION = """\
+# Rules
+
+<!-- Written by scripts/write_rules_doc.py from mlx_dataprep/rules/catalog.toml. -->
+
+An error blocks `freeze` and `train`; a warning does not. `mlx-dataprep explain RULE` prints the same text.
+
+- `--allow RULE` makes an error a warning. A fault that would crash the trainer cannot be allowed.
+- `--drop RULE` leaves the rule's rows out of the frozen copy and lists them in `rejected.jsonl`. Every finding on
+  such a row becomes a warning.
+- `--strict` takes only rows of `messages` with a `role` and non-blank text: an optional `system`, then `user` and
+  `assistant` in turn, in UTF-8 without a byte-order mark or blank lines, 256 KiB a line. Each breach is an error.
+- `adapter-exists`, `disk-space` and `out-of-memory` are faults of one machine. They block a `train` that is about to
+  train, or a check against `--machine` or `--memory`, and otherwise warn."""
+
 
 def _severity(rule: Rule) -> str:
     return "warning" if rule.warning else "error"
@@ -33,8 +48,8 @@ def rule_list() -> Iterator[str]:
 
 
 def rule_manual() -> str:
-    """The tables of docs/rules.md."""
-    lines = []
+    """The whole of docs/rules.md."""
+    lines = [_INTRODUCTION]
     for stage, own in groupby(rules().values(), lambda rule: rule.stage):
         lines += ["", f"## {stage}", "", "| Rule | Finds | Harm | Fix |", "|---|---|---|---|"]
         for rule in own:

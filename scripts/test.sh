@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Sets everything up, then runs lint, types, the import layers and the tests. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+bash scripts/setup.sh --editable '.[all]' --group dev
+export PATH="$PWD/.venv/bin:$PATH"
+ruff check .
+ruff format --check --quiet .
+mypy
+lint-imports
+pytest --quiet --numprocesses auto --dist worksteal "$@"
