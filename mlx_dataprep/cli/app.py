@@ -1,10 +1,13 @@
 """The entry point: finds the command, and turns every foreseeable failure into a message and an exit status."""
 
+import atexit
+import gc
 import importlib
 import io
 import os
 import signal
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -47,14 +50,25 @@ def build_app(only: str | None = None) -> typer.Typer:
     panels = {name: panel for panel, names in COMMANDS.items() for name in names}
     for name in [only] if only in panels else panels:
         command = getattr(importlib.import_module(f"mlx_dataprep.cli.{name}"), name)
+        if only in ("--help", "-h"):
+            command = _without_flags(command)
         app.command(name, rich_help_panel=panels[name])(command)
     return app
+
+
+def _without_flags(command: object) -> Callable[[], None]:
+    def listed() -> None: ...
+
+    listed.__doc__ = command.__doc__
+    return listed
 
 
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    gc.set_threshold(200_000)  # rows and imports make many objects and few cycles
+    atexit.register(gc.freeze)  # nor is a last collection worth its time
     # Unwind as on Ctrl-C, so that drafts and workers are cleared.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

@@ -18,10 +18,14 @@ from mlx_dataprep.records import PAIRED, Json
 
 
 def portable_names(table: Table) -> list[str]:
+    return portable(table.files)
+
+
+def portable(names: list[str]) -> list[str]:
     """The inputs' names without the folders that they share, so that moving them changes no manifest."""
-    local = [os.path.abspath(name) for name in table.files if os.path.lexists(name) or os.path.isabs(name)]
+    local = [os.path.abspath(name) for name in names if os.path.lexists(name) or os.path.isabs(name)]
     base = os.path.commonpath([os.path.dirname(name) for name in local]) if local else ""
-    return [os.path.relpath(name, base) if os.path.abspath(name) in local else name for name in table.files]
+    return [os.path.relpath(name, base) if os.path.abspath(name) in local else name for name in names]
 
 
 def untouched_input(table: Table, rows: Rows) -> Input | None:

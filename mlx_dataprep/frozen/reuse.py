@@ -48,7 +48,7 @@ def inherit(settings: Settings, manifest: Json, folder: Path) -> tuple[Settings,
     ]
     values |= {name: getattr(Options(), name) for name in (*repeated, "type", "map", "encoding") if name != "data_seed"}
     if "model" not in settings.given and model:
-        values["model"] = str(model.get("id")) if model.get("revision") else _local_folder(model)
+        values["model"] = str(model.get("id")) if model.get("revision") else local_folder(model)
         if values["model"] is None:
             notes.append(f"{folder} was frozen for the local model {model.get('id')}. Name its folder with --model.")
     if "revision" not in settings.given and model.get("id") == values.get("model", settings.trainer.model):
@@ -96,7 +96,7 @@ def remember_local(model: ModelFiles | None) -> None:
             _pointer([model.folder.name, model.hashes]).write_bytes(os.fsencode(model.folder))
 
 
-def _local_folder(model: Json) -> str | None:
+def local_folder(model: Json) -> str | None:
     candidates = [str(model.get("id"))]
     with suppress(OSError):
         candidates.append(os.fsdecode(_pointer([Path(candidates[0]).name, model.get("files")]).read_bytes()))

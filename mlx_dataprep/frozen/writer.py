@@ -8,6 +8,7 @@ from mlx_dataprep.frozen.files import portable_names, write_splits
 from mlx_dataprep.frozen.manifest import is_sealed, seal
 from mlx_dataprep.frozen.verify import Verification, verify
 from mlx_dataprep.pipeline.check import Checked
+from mlx_dataprep.pipeline.engines import Tokenizers
 from mlx_dataprep.pipeline.partition import METHOD
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.records import Json
@@ -40,12 +41,13 @@ def token_settings(settings: Settings) -> Json:
     return {name: settings.value(name) for name in TOKEN_SETTINGS}
 
 
-def describe_model(checked: Checked) -> Json | None:
-    if not (model := checked.model) or not checked.report.model:
+def describe_model(tokenizers: Tokenizers | None) -> Json | None:
+    if tokenizers is None:
         return None
+    model = tokenizers.files
     is_rooted = os.path.isabs(os.path.expanduser(model.id))
     name = model.folder.name if is_rooted else model.id
-    return asdict(checked.report.model) | {"id": name, "files": model.hashes}
+    return asdict(tokenizers.info) | {"id": name, "files": model.hashes}
 
 
 def describe_sources(checked: Checked) -> list[Json]:
@@ -84,7 +86,7 @@ def _body(checked: Checked, earlier: Json) -> Json:
     repeats = {"repeated": count} if (count := (earlier.get("changes") or {}).get("repeated")) else {}
     return {
         "sources": describe_sources(checked),
-        "model": describe_model(checked),
+        "model": describe_model(checked.tokenizers),
         "settings": token_settings(settings),
         "splits": splits,
         "policies": policies,

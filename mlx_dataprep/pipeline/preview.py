@@ -93,13 +93,13 @@ def _tokens(engine: Engine, result: Measure, contract: Contract) -> list[Token]:
     ids = list(result.masked.ids if result.masked else result.ids or ())
     ids += [engine.facts.eos_id or 0] * (result.tokens - len(ids))  # the end token that a text row gains
     tokens = []
-    for index, (id, text) in enumerate(zip(ids, _texts(engine, ids), strict=True)):
+    for index, (id, text) in enumerate(zip(ids, token_texts(engine, ids), strict=True)):
         is_trained = result.masked.trained[index] if result.masked else index >= result.offset
         tokens.append(Token(id, "cut" if index >= contract.limit else "trained" if is_trained else "masked", text))
     return tokens
 
 
-def _texts(engine: Engine, ids: list[int]) -> Iterator[str]:
+def token_texts(engine: Engine, ids: list[int]) -> Iterator[str]:
     """Each token is decoded after the one before it, since a decoder may treat the start of a text differently."""
     context = done = 0
     for end in range(1, len(ids) + 1):

@@ -90,7 +90,7 @@ def _draft(target: Path) -> Iterator[Path]:
             remove(draft)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     handle = os.open(path, os.O_RDONLY)
     try:
         os.fsync(handle)
@@ -110,7 +110,7 @@ def atomic_file(target: Path) -> Iterator[Path]:
     target = target.resolve() if target.is_symlink() else target
     with _draft(target) as draft:
         yield draft
-        _sync(draft)
+        sync(draft)
         draft.replace(target)
 
 
@@ -132,7 +132,7 @@ def publish(draft: Path, target: Path, *, read_only: bool = False) -> None:
     """`target` must be absent or empty."""
     target = target.resolve()
     for path in draft.iterdir():
-        _sync(path)
+        sync(path)
         if read_only:
             path.chmod(0o444)
     for litter in filter(is_litter, os.listdir(target) if target.exists() else ()):
