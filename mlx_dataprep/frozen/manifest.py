@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -57,12 +58,12 @@ def read_small(path: Path) -> bytes | None:
         return stream.read(_MAX_BYTES)
 
 
-def is_sealed(folder: Path) -> bool:
+def is_sealed(folder: Path, prefix: str = "") -> bool:
     """Was this folder written with a manifest of ours, whatever has happened to that since?"""
-    data, listed = read_small(folder / MANIFEST), read_small(folder / SUMS) or b""
+    data, listed = read_small(folder / (prefix + MANIFEST)), read_small(folder / (prefix + SUMS)) or b""
     if data and _GENERATOR.encode() in data:
         return True
-    entry = re.search(rb"([0-9a-f]{64})  %b\n" % MANIFEST.encode(), listed)
+    entry = re.search(rb"([0-9a-f]{64})  %b\n" % re.escape(os.fsencode(prefix + MANIFEST)), listed)
     return bool(entry and (data is None or entry[1].decode() != hashlib.sha256(data).hexdigest()))
 
 
