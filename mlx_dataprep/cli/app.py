@@ -49,10 +49,11 @@ def build_app(only: str | None = None) -> typer.Typer:
     app.callback()(_root)
     panels = {name: panel for panel, names in COMMANDS.items() for name in names}
     for name in [only] if only in panels else panels:
-        command = getattr(importlib.import_module(f"mlx_dataprep.cli.{name}"), name)
+        module = importlib.import_module(f"mlx_dataprep.cli.{name}")
+        command = getattr(module, name)
         if only in ("--help", "-h"):
             command = _without_flags(command)
-        app.command(name, rich_help_panel=panels[name])(command)
+        app.command(name, cls=getattr(module, "Parser", None), rich_help_panel=panels[name])(command)
     return app
 
 
