@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlx_dataprep.frozen import verify as verification
+from mlx_dataprep.exports.reading import verify_any
 from mlx_dataprep.frozen.session import Session, Tampered
+from mlx_dataprep.frozen.verify import Verification
 from mlx_dataprep.frozen.writer import FrozenCopy
 from mlx_dataprep.pipeline.report import Report
 from mlx_dataprep.settings.merge import load_settings
@@ -57,6 +58,6 @@ def freeze(
         return FreezeResult(error.report, None)
 
 
-def verify(path: AnyPath) -> verification.Verification:
-    """Hash a frozen copy, a split or an export again."""
-    return verification.verify(Path(path))
+def verify(path: AnyPath) -> Verification:
+    """Hash a frozen copy, a split or an export again. A Megatron dataset is named by its prefix or its folder."""
+    return verify_any(Path(path))

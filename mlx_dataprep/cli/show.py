@@ -23,8 +23,10 @@ def show(
 ) -> None:
     """Show one row as the trainer sees it: masked, trained and cut-off parts.
 
-    Takes the same flags and recipe as train.
+    Takes the same flags and recipe as train. Of an export, it decodes the document that --line counts to.
     """
+    if paths and len(paths) == 1 and _shown_as_export(paths[0], settings, split, line, tokens):
+        return
     from mlx_dataprep.frozen.session import Session, Tampered
     from mlx_dataprep.pipeline.preview import preview
     from mlx_dataprep.reports.preview import preview_lines
@@ -40,3 +42,21 @@ def show(
     waivers, colour = Waivers.of(session.settings.options), console.use_colour()
     console.show("\n\n".join("\n".join(preview_lines(p, waivers, colour=colour, list_tokens=tokens)) for p in previews))
     raise typer.Exit(console.PASSED if all(each.tokens for each in previews) else console.FAILED)
+
+
+def _shown_as_export(path: str, settings: Settings, split: str, line: int, tokens: bool) -> bool:
+    import json
+    from pathlib import Path
+
+    from mlx_dataprep.exports.reading import Export
+    from mlx_dataprep.reports.export import sequence_text
+
+    if (export := Export.at(Path(path))) is None:
+        return False
+    document = export.document(split, line)
+    if isinstance(document, dict):
+        console.say(json.dumps(document, indent=2, ensure_ascii=False))
+    else:
+        engine, colour = export.engine(settings, console.progress), console.use_colour()
+        console.show("\n\n".join(sequence_text(each, engine, colour=colour, list_tokens=tokens) for each in document))
+    return True

@@ -1,0 +1,88 @@
+"""Writes rows that went through the whole check, with the ids and the exact mask that it made."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from mlx_dataprep.exports.documents import INPUT_IDS, Documents, Numbers, Written
+from mlx_dataprep.exports.feed import start_exporting, windows
+from mlx_dataprep.exports.layout import Layout
+from mlx_dataprep.exports.parquet import Shape, write_parquet
+from mlx_dataprep.frozen.session import Session
+from mlx_dataprep.model.engine import Facts
+from mlx_dataprep.pipeline.check import Checked
+from mlx_dataprep.pipeline.index import Rows
+from mlx_dataprep.progress import SILENT, Progress
+from mlx_dataprep.records import Json
+
+_ARRAYS = ("ids", "trained", "bounds")
+
+
+def holds_tokens(session: Session) -> bool:
+    """Is the data a frozen copy whose stored ids are the ones asked for?"""
+    manifest, options = session.earlier, session.settings.options
+    return bool(
+        session.copy
+        and session.model
+        and all(f"{spec.into}.{name}.npy" in manifest["files"] for spec in session.request.specs for name in _ARRAYS)
+        and (manifest.get("model") or {}).get("files") == session.model.hashes
+        and (manifest.get("settings") or {}).get("train_on") == options.train_on
+        and "max_seq_length" not in session.settings.given
+        and (options.turns, options.tool_arguments) == ("keep", None)
+    )
+
+
+@dataclass(frozen=True)
+class CheckedRows:
+    checked: Checked
+    stored: Path | None  # the frozen copy that holds the ids
+    progress: Progress
+
+    def write_tokens(self, draft: Path, layout: Layout, facts: Facts) -> dict[str, Written]:
+        start_exporting(self.checked, self.progress)
+        return {
+            split: layout.write(draft, split, ({INPUT_IDS: self._tokens(part)} for part, _ in self._parts(rows)), facts)
+            for split, rows in self.checked.selection.splits.items()
+        }
+
+    def shape(self) -> Shape:
+        shape = Shape()
+        self.progress.start("Finding the columns")
+        for rows in self.checked.selection.splits.values():
+            for _, lines in windows(self.checked.table, np.unique(rows), SILENT):
+                for line in lines:
+                    shape.see(json.loads(line))
+        return shape
+
+    def write_rows(self, draft: Path, shape: Shape, with_tokens: bool) -> dict[str, Written]:
+        def batches(rows: Rows) -> Iterator[tuple[list[Json], Documents | None]]:
+            for part, lines in self._parts(rows):
+                yield list(map(json.loads, lines)), self._tokens(part) if with_tokens else None
+
+        start_exporting(self.checked, self.progress)
+        splits = self.checked.selection.splits
+        return {split: write_parquet(draft, split, batches(rows), shape, with_tokens) for split, rows in splits.items()}
+
+    def _parts(self, rows: Rows) -> Iterator[tuple[Rows, list[bytes]]]:
+        return windows(self.checked.table, rows, self.progress)
+
+    def _tokens(self, rows: Rows) -> Documents:
+        table = self.checked.table
+        if self.stored:
+            return Documents.labelled(list(self._stored_tokens(self.stored, rows)))
+        found = {position: (ids.copy(), trained.copy()) for position, ids, trained in table.tokens(rows)}
+        return Documents.labelled([found[position] for position in range(len(rows))])
+
+    def _stored_tokens(self, folder: Path, rows: Rows) -> Iterator[tuple[Numbers, Numbers]]:
+        table = self.checked.table
+        arrays = [
+            [np.asarray(np.load(folder / f"{each.spec.into}.{name}.npy", mmap_mode="r")) for name in _ARRAYS]
+            for each in table.inputs
+        ]
+        for number, line in zip(table["input"][rows].tolist(), table["line"][rows].tolist(), strict=True):
+            ids, trained, bounds = arrays[number]
+            span = slice(bounds[line - 1], bounds[line])
+            yield ids[span], trained[span]

@@ -1,0 +1,131 @@
+"""A worker's job: lines of JSONL to token ids, through a handler."""
+
+import codecs
+import json
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import orjson
+
+from mlx_dataprep.exports.documents import Documents
+from mlx_dataprep.findings import Fault
+from mlx_dataprep.formats.fields import Unconvertible
+from mlx_dataprep.model.engine import REFERENCE, Batch, Engine
+from mlx_dataprep.model.probes import Probe, Witness
+from mlx_dataprep.sources.blocks import Block
+from mlx_dataprep.sources.json_text import BadJson, parse_json
+from mlx_dataprep.sources.raw import too_long
+
+EMPTY = "empty-content"
+_WITNESS_CHARACTERS = 4000
+
+
+@dataclass
+class Tokenized:
+    batch: dict[str, Documents]  # by key
+    faults: list[tuple[int, Fault]] = field(default_factory=list)  # by row
+    witnesses: list[Witness] = field(default_factory=list)
+
+
+class Handler(Protocol):
+    def read(self, record: Any) -> tuple[Any, list[Fault]]:
+        """What there is to tokenize in a row. Raises Unconvertible."""
+
+    def tokenize(self, engine: Engine, rows: list[Any]) -> Tokenized: ...
+
+
+@dataclass
+class Remark:
+    """The faults of one line of a job."""
+
+    index: int
+    faults: list[Fault]
+    left_out: bytes | None = None  # the line, if it is not in the batch
+
+
+@dataclass(frozen=True)
+class Encoded:
+    batch: dict[str, Documents]
+    remarks: list[Remark]
+    lines: int
+
+
+def witnesses(texts: list[str], batch: Batch) -> list[Witness]:
+    """A few texts for mlx-lm's tokenizer to confirm. Of a long one, only the start is."""
+    return [
+        (Probe(text[:_WITNESS_CHARACTERS]), batch.row(index).tolist() if len(text) <= _WITNESS_CHARACTERS else None)
+        for index in range(0, len(texts), len(texts) // 3 + 1)
+        for text in [texts[index]]
+    ]
+
+
+def is_dropped(fault: Fault, drop: frozenset[str]) -> bool:
+    """A row with one of its keys empty still has something to give."""
+    return fault.rule in drop and not (fault.soft and fault.rule == EMPTY)
+
+
+@dataclass(frozen=True)
+class Encoder:
+    handler: Handler
+    drop: frozenset[str]
+    max_line_bytes: int
+
+    def __call__(self, engine: Engine, job: Block | bytes) -> tuple[Encoded, list[Witness]]:
+        if isinstance(job, Block) and job.oversize:
+            lines = [next(job.chunks(self.max_line_bytes + 8)).ljust(self.max_line_bytes + 8)]
+        else:
+            lines = (job.read() if isinstance(job, Block) else job).removesuffix(b"\n").split(b"\n")
+        rows, remarks = {}, {}
+        for index, line in enumerate(lines):
+            row, faults = self._read(line.removeprefix(codecs.BOM_UTF8).rstrip(b"\r"))
+            if row is not None:
+                rows[index] = row
+            if faults:
+                remarks[index] = Remark(index, faults, line if row is None and faults[0].rule != "blank-line" else None)
+        result, indices = self.handler.tokenize(engine, list(rows.values())), list(rows)
+        for position, fault in result.faults:
+            remark = remarks.setdefault(index := indices[position], Remark(index, []))
+            remark.faults.append(fault)
+            if is_dropped(fault, self.drop):
+                remark.left_out = lines[index]
+                rows.pop(index, None)
+        if len(rows) < len(indices):
+            result = self.handler.tokenize(engine, list(rows.values()))
+        encoded = Encoded(result.batch, [remarks[index] for index in sorted(remarks)], len(lines))
+        return encoded, [] if engine.name == REFERENCE else result.witnesses
+
+    def _read(self, line: bytes) -> tuple[Any, list[Fault]]:
+        if len(line) > self.max_line_bytes:
+            return None, [too_long("", 0, line, self.max_line_bytes).fault]
+        if not line or line.isspace():
+            return None, [Fault("blank-line", "The line is blank.", "Nothing needs doing: it holds no row.")]
+        try:
+            record, faults = _parsed(line)
+            row, more = self.handler.read(record)
+        except (BadJson, Unconvertible) as error:
+            return None, [error.fault]
+        faults += more
+        return None if faults and any(is_dropped(fault, self.drop) for fault in faults) else row, faults
+
+
+def _parsed(line: bytes) -> tuple[Any, list[Fault]]:
+    """orjson reads nearly every row. It misses a repeated key, which leaves quotation marks that the row lacks."""
+    try:
+        record = orjson.loads(line)
+        again = orjson.dumps(record)
+        if again.count(b'"') == line.count(b'"') and b"\\u0022" not in line:
+            return record, []
+    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+        pass
+    try:
+        return parse_json(line), []
+    except BadJson as error:
+        if error.fault.rule not in ("duplicate-key", "nonstandard-constant"):
+            raise
+        # These two can be allowed, so the row is read on.
+        try:
+            return parse_json(json.dumps(json.loads(line, parse_constant=lambda _: None, parse_float=str))), [
+                error.fault
+            ]
+        except (json.JSONDecodeError, RecursionError):
+            raise BadJson(Fault("invalid-json", "Not valid JSON, further on in the line.")) from None

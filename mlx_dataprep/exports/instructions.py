@@ -1,0 +1,102 @@
+"""Ascend's instruction handlers: conversations in the Alpaca prompt, with labels."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mlx_dataprep.exports.documents import INPUT_IDS, Documents
+from mlx_dataprep.exports.encoding import EMPTY, Tokenized, witnesses
+from mlx_dataprep.findings import Fault
+from mlx_dataprep.formats.conversations import history, transcript
+from mlx_dataprep.formats.fields import Fields, Reading, Unconvertible, noun
+from mlx_dataprep.model.engine import Engine
+from mlx_dataprep.model.rendering import shared_length
+from mlx_dataprep.model.spans import is_trained
+from mlx_dataprep.records import REASONING_KEYS, Kind, Message
+from mlx_dataprep.rules.contract import Contract
+from mlx_dataprep.rules.shape import read_example
+
+_SYSTEM = (
+    "Below is an instruction that describes a task, paired with an input that provides further context. "
+    "Write a response that appropriately completes the request. "
+    "Please note that you need to think through your response logically and step by step."
+)
+_HEADINGS = {"system": "\n", "user": "### Instruction:\n", "assistant": "### Response:\n"}
+_OWN_TEMPLATE = "Remove --handler-name to use the model's own template."
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    trained: list[tuple[int, int]]  # ranges of characters
+
+
+@dataclass(frozen=True)
+class InstructionHandler:
+    train_on: str
+    is_belle: bool = False
+
+    def read(self, record: Any) -> tuple[Prompt, list[Fault]]:
+        if not isinstance(record, dict):
+            raise Unconvertible(f"The row is {noun(record)}, not an object.")
+        is_native = "instruction" not in record and ("messages" in record or "completion" in record)
+        messages, faults = _chat(record) if is_native else self._alpaca(Fields(record, Reading()))
+        return self._rendered(messages), faults
+
+    def _alpaca(self, fields: Fields) -> tuple[list[Message], list[Fault]]:
+        instruction, extra, output = fields.text("instruction"), fields.optional_text("input"), fields.text("output")
+        if self.is_belle and instruction.lstrip().startswith("Human:"):
+            is_open = instruction.rstrip().endswith("Assistant:")
+            *texts, question, _ = transcript(instruction if is_open else f"{instruction}\nAssistant:")
+            texts += [f"{question}\n{extra}" if extra.strip() else question, output.strip()]
+        else:
+            texts = [f"{instruction}\n{extra}", output]
+        messages = [{"role": "system", "content": text} for text in [fields.optional_text("system")] if text]
+        messages += history(fields)
+        messages += [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+        is_blank = not all(text.strip() for text in texts[-2:])
+        return messages, [Fault(EMPTY, "The instruction or the output is empty.")] if is_blank else []
+
+    def _rendered(self, messages: list[Message]) -> Prompt:
+        """The spans are known from building the text, so nothing in a message can pass for a heading."""
+        text, spans = "" if messages[0]["role"] == "system" else f"\n{_SYSTEM}\n", []
+        for index, message in enumerate(messages):
+            if message["role"] not in _HEADINGS or not isinstance(message.get("content"), str):
+                cause = f"The Alpaca prompt takes only text from system, user and assistant; see message {index + 1}."
+                raise Unconvertible(cause, _OWN_TEMPLATE, "template-error")
+            text += _HEADINGS[message["role"]]
+            start = len(text)
+            text += message["content"] + "\n"
+            if is_trained(messages, index, self.train_on):
+                spans.append((start, len(text)))
+        return Prompt(text, [(0, len(text))] if self.train_on == "all" else spans)
+
+    def tokenize(self, engine: Engine, rows: list[Prompt]) -> Tokenized:
+        """The ids are those of the whole text. A token that straddles the start of an answer is trained."""
+        texts = [row.text for row in rows]
+        whole = engine.encode_batch(texts, special=True)
+        heads = [row.text[:edge] for row in rows for span in row.trained for edge in span if 0 < edge < len(row.text)]
+        encoded = map(engine.encode_batch(heads, special=True).row, range(len(heads)))
+        labelled = []
+        for number, row in enumerate(rows):
+            ids = whole.row(number)
+            trained = np.zeros(len(ids), bool)
+            for start, end in row.trained:
+                first = shared_length(next(encoded), ids) if start else 0
+                trained[first : shared_length(next(encoded), ids) if end < len(row.text) else None] = True
+            labelled.append((np.frombuffer(ids, np.uint32), trained))
+        return Tokenized({INPUT_IDS: Documents.labelled(labelled)}, witnesses=witnesses(texts, whole))
+
+
+def _chat(record: dict[str, Any]) -> tuple[list[Message], list[Fault]]:
+    example, faults = read_example(record, Contract(train_on="assistant"))
+    if example is None or not example.messages:
+        fault = next((each for each in faults if each.rule != "unknown-field"), Fault("invalid-record", "No chat."))
+        raise Unconvertible(fault.message, fault.hint, fault.rule)
+    if example.kind not in (Kind.CHAT, Kind.COMPLETION):
+        raise Unconvertible(f"A {example.kind.label} row has no single answer to learn.", "Use --format parquet.")
+    extras = (message.get(key) for message in example.messages for key in ("tool_calls", *REASONING_KEYS))
+    if example.tools or any(extras):
+        faults.append(Fault("content-dropped", "The Alpaca prompt has no place for tools or reasoning.", _OWN_TEMPLATE))
+    return example.messages, faults

@@ -1,0 +1,111 @@
+"""Where an export goes: a folder of its own, or files under a prefix in a folder that others share."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlx_dataprep.errors import OutputError, SourceError
+from mlx_dataprep.exports.vocabulary import TOKENIZER_FILE
+from mlx_dataprep.frozen.manifest import MANIFEST, REJECTED, SUMS, BadManifest, is_sealed, parse, read_small
+from mlx_dataprep.storage.atomic import atomic_folder, contents, draft_folder, occupied, refuse_inputs, sync
+
+
+@dataclass(frozen=True)
+class Place:
+    folder: Path
+    prefix: str = ""  # with its closing underscore
+
+    @classmethod
+    def under(cls, output_prefix: str) -> "Place":
+        folder, name = os.path.split(os.path.expanduser(output_prefix))
+        if "\\" in name or "\n" in name:
+            raise OutputError(f"A manifest cannot list files named after {name!r}. Choose another prefix.")
+        return cls(Path(folder), f"{name}_")
+
+    def __str__(self) -> str:
+        return os.path.join(self.folder, self.prefix[:-1]).removeprefix("./") if self.prefix else str(self.folder)
+
+    def stem(self, split: str) -> str:
+        """How the names of a split's Megatron files begin."""
+        if not self.prefix:
+            return split
+        return self.prefix[:-1] if split == "train" else self.prefix + split
+
+    @contextmanager
+    def draft(self, inputs: list[str], notes: list[str]) -> Iterator[Path]:
+        """Yield a folder to fill and seal. An error in the block leaves the place as it was."""
+        if self.prefix:
+            if is_sealed(self.folder):
+                raise OutputError(f"{self.folder} has a manifest, and must gain no files. Choose another folder.")
+            with draft_folder(self.folder / self.prefix) as draft:
+                yield draft
+                self._publish(draft, inputs, notes)
+            return
+        refuse_inputs(self.folder, inputs)
+        if contents(self.folder) and not is_sealed(self.folder):
+            raise occupied(self.folder)
+        with atomic_folder(self.folder) as draft:
+            yield draft
+
+    def _publish(self, draft: Path, inputs: list[str], notes: list[str]) -> None:
+        """Several files cannot appear at once. So what vouches for them goes first and comes last.
+
+        No index ever stands beside other tokens than its own, and no manifest beside an incomplete set.
+        """
+        names = sorted(contents(draft), key=_publishing_order)
+        earlier = self._earlier_files() - set(names)
+        records = earlier & {self.prefix + REJECTED, self.prefix + TOKENIZER_FILE}
+        for name in (*names, *records):
+            refuse_inputs(self.folder / name, inputs)
+            if (self.folder / name).is_dir():
+                raise OutputError(f"{self.folder / name} is a folder. Remove it, or choose another prefix.")
+        for name in names:
+            sync(draft / name)
+        for name in (*reversed(names), *records):
+            (self.folder / name).unlink(missing_ok=True)
+        for name in names:
+            (draft / name).replace(self.folder / name)
+        if left := sorted(name for name in earlier - records if (self.folder / name).exists()):
+            notes.append(f"Left from an earlier export, and in no manifest now: {', '.join(left)}.")
+
+    def _earlier_files(self) -> set[str]:
+        with suppress(BadManifest):
+            return set(parse(read_small(self.folder / f"{self.prefix}{MANIFEST}"))["files"])
+        return set()
+
+
+def _publishing_order(name: str) -> tuple[bool, bool, bool, str]:
+    return name.endswith(MANIFEST), name.endswith(SUMS), name.endswith(".idx"), name
+
+
+def _prefixes(folder: Path) -> list[str]:
+    """Either file shows an export, so that the loss of the other is noticed."""
+    names = contents(folder) if os.access(folder, os.R_OK) else set()
+    found = {name.removesuffix(end) for name in names for end in (MANIFEST, SUMS) if name.endswith(f"_{end}")}
+    return sorted(prefix for prefix in found if is_sealed(folder, prefix))
+
+
+def find_places(path: Path) -> list[Place]:
+    """What a path stands for: a sealed folder, a prefix, a file or dataset under one, or a folder of prefixes."""
+    if path.is_dir() and (is_sealed(path) or (path / MANIFEST).exists()):
+        return [Place(path)]
+    if path.is_dir() and (inside := _prefixes(path)):
+        return [Place(path, prefix) for prefix in inside]
+    return [Place(path.parent, prefix) for prefix in _longest(_prefixes(path.parent), path)]
+
+
+def _longest(prefixes: Iterable[str], path: Path) -> list[str]:
+    exists = path.is_file() or any(
+        name.startswith((f"{path.name}_", f"{path.name}.")) for name in contents(path.parent)
+    )
+    fitting = [prefix for prefix in prefixes if exists and f"{path.name}_".startswith(prefix)]
+    return sorted(fitting, key=len)[-1:]
+
+
+def one_place(path: Path) -> Place | None:
+    places = find_places(path)
+    if len(places) > 1:
+        raise SourceError(f"{path} holds several exports. Name one of {', '.join(map(str, places))}.")
+    return places[0] if places else None

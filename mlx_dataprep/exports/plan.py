@@ -1,0 +1,138 @@
+"""Looks at the options and the first rows, and decides which way the data takes."""
+
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from mlx_dataprep.errors import UsageError, did_you_mean
+from mlx_dataprep.exports.encoding import EMPTY, Handler
+from mlx_dataprep.exports.instructions import InstructionHandler
+from mlx_dataprep.exports.options import BELLE, HANDLERS, INSTRUCTION, PRETRAIN, ExportOptions, Format
+from mlx_dataprep.exports.pretraining import TextHandler
+from mlx_dataprep.exports.sentences import language_code
+from mlx_dataprep.exports.vocabulary import model_name
+from mlx_dataprep.formats.detect import looks_like
+from mlx_dataprep.formats.native import Features, kind_of
+from mlx_dataprep.formats.table import builtin_name, custom_type
+from mlx_dataprep.frozen.session import Session
+from mlx_dataprep.pipeline.convert import RULES
+from mlx_dataprep.pipeline.staging import Converted, Intake
+from mlx_dataprep.records import Kind
+from mlx_dataprep.rules.catalog import Waivers
+from mlx_dataprep.rules.contract import Contract
+from mlx_dataprep.settings.merge import Settings
+
+NO_LIMIT = 2**31 - 1
+# Faults of a training run on these very splits, and marks that the export carries along.
+_HARMLESS = ("duplicate", "split-leak", "ignored-weight")
+_FOUND_WHILE_STREAMING = {*RULES, EMPTY, "blank-line", "byte-order-mark"}
+
+
+@dataclass(frozen=True)
+class Plan:
+    session: Session
+    handler: Handler | None  # None: the model's chat template makes the tokens
+    needs_check: bool
+    with_labels: bool
+
+
+def stated_settings(options: ExportOptions, settings: Settings, scratch: Path) -> Settings:
+    """The settings, with what the export's own flags say in other words."""
+    Waivers.of(settings.options)
+    values: dict[str, Any] = {"max_seq_length": options.limit, "type": _handler_type(options, settings)}
+    values["model"] = model_name(options.tokenizer, settings.trainer.model, scratch)
+    values = {name: value for name, value in values.items() if value}
+    settings = replace(settings.with_values(**values), given=settings.given | values.keys())
+    if settings.options.overflow != "error" and "max_seq_length" not in settings.given:
+        raise UsageError("An export has no limit of its own for --overflow to apply. Add --max-seq-length.")
+    return settings
+
+
+def _handler_type(options: ExportOptions, settings: Settings) -> str | None:
+    if (name := options.custom_type) is None:
+        return None
+    if settings.options.type:
+        raise UsageError(f"--handler-name {name} and --type both say how to read the rows. Keep one.")
+    try:
+        return name if builtin_name(name) or custom_type(name) is not None else None
+    except UsageError:
+        if ":" in name:
+            raise
+        raise UsageError(
+            f"There is no handler {name!r}.{did_you_mean(name, HANDLERS)} There are {', '.join(HANDLERS)}, any --type"
+            " such as sharegpt, and your own module:function."
+        ) from None
+
+
+def make_plan(options: ExportOptions, format: Format, session: Session) -> Plan:
+    settings, notes = session.settings, session.request.notes
+    if session.model is None and (format != "parquet" or settings.options.train_on) and not session.copy:
+        raise UsageError("Token ids need a tokenizer. Add --model, or Megatron's --tokenizer-type with its files.")
+    if session.model is None and format != "parquet":
+        raise UsageError(" ".join(["Token ids need a tokenizer.", *(notes[-1:] or ["Add --model."])]))
+    is_text = _is_text(options, format, session)
+    train_on = settings.options.train_on or ("last" if options.handler or settings.trainer.mask_prompt else "assistant")
+    handler: Handler | None = None
+    keys = options.json_keys or (settings.trainer.text_feature,)
+    if is_text and format != "parquet":
+        language = language_code(options.lang) if options.split_sentences else None
+        handler = TextHandler(keys, language, options.keep_newlines)
+    elif options.handler:
+        handler = InstructionHandler(train_on, options.handler == BELLE)
+        if not options.append_eod:
+            notes.append("Without --append-eod no stop token is trained.")
+    if options.split_sentences and not is_text:
+        notes.append("--split-sentences splits only plain text, so each row stays whole.")
+
+    reason = _reason_to_check(session)
+    if reason and handler and (not is_text or len(keys) > 1):
+        raise UsageError(
+            f"{reason} cannot be combined with an instruction handler or several --json-keys. Apply it first, with"
+            " 'mlx-dataprep freeze' or 'split', and export that folder."
+        )
+    values: dict[str, Any] = {"train_on": None if handler or not session.model else train_on, "mask_prompt": False}
+    values["allow"] = (*settings.options.allow, *_HARMLESS)
+    if (is_text or handler) and EMPTY not in settings.options.allow:
+        values["drop"] = (*settings.options.drop, EMPTY)
+    if "max_seq_length" not in settings.given:
+        values["max_seq_length"] = NO_LIMIT
+    if is_text:
+        values["text_feature"] = keys[0]
+    with_labels = not is_text and (format != "bin" or bool(settings.options.train_on))
+    session = replace(session, settings=settings.with_values(**values))
+    return Plan(session, handler, handler is None or bool(reason), with_labels)
+
+
+def _is_text(options: ExportOptions, format: Format, session: Session) -> bool:
+    if options.handler in (INSTRUCTION, BELLE):
+        return False
+    if options.handler == PRETRAIN or (options.json_keys and not options.custom_type):
+        return True
+    features = Contract.of(session.settings).features
+    for spec in session.request.specs:
+        intake = Intake(spec, max_line_bytes=session.settings.options.max_line_bytes)
+        rows = [row.row for row in islice(intake, 200) if isinstance(row, Converted)]
+        if rows:
+            return 2 * sum(_reads_as_text(row, features, format) for row in rows) > len(rows)
+    return True
+
+
+def _reads_as_text(row: Any, features: Features, format: Format) -> bool:
+    """Rows of no known type count as text, whose finding says how to name the field."""
+    if isinstance(row, dict) and (kind := kind_of(row, features)):
+        return kind is Kind.TEXT or (format == "megatron" and features.text in row)
+    return looks_like(row) in (None, "text")
+
+
+def _reason_to_check(session: Session) -> str | None:
+    """The flag, if any, that needs all the rows to be known before one is written."""
+    settings, options = session.settings, session.settings.options
+    reasons = {
+        "--valid-size": options.valid_size,
+        "--test-size": options.test_size,
+        "--max-seq-length": "max_seq_length" in settings.given,
+        "A recipe": settings.recipe,
+        **{f"--drop {rule}": rule not in _FOUND_WHILE_STREAMING for rule in options.drop},
+    }
+    return next((name for name, applies in reasons.items() if applies), None)

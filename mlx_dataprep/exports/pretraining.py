@@ -1,0 +1,81 @@
+"""Plain text: one row is one document for each key."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mlx_dataprep.exports.documents import Documents, Numbers
+from mlx_dataprep.exports.encoding import EMPTY, Tokenized, witnesses
+from mlx_dataprep.exports.sentences import sentences
+from mlx_dataprep.findings import Fault, quoted
+from mlx_dataprep.formats.fields import Unconvertible, listed, noun
+from mlx_dataprep.model.engine import Engine
+
+Texts = list[list[str]]  # a row's sequences, for each key
+_NO_TOKENS = Fault(EMPTY, "The tokenizer makes no token of the text.")
+_END_INSIDE = Fault(
+    "special-token-in-content",
+    "The text holds the end token, so a trainer will take it for two documents.",
+    "Nothing needs doing if that is meant. Otherwise remove it, or use --drop special-token-in-content.",
+    soft=True,
+)
+
+
+@dataclass(frozen=True)
+class TextHandler:
+    keys: tuple[str, ...]
+    language: str | None = None  # None: a document is one sequence
+    keep_space: bool = False
+
+    def read(self, record: Any) -> tuple[Texts, list[Fault]]:
+        record = {"text": record} if isinstance(record, str) else record
+        if not isinstance(record, dict):
+            raise Unconvertible(f"The row is {noun(record)}, not an object.")
+        texts = [self._sequences(record, key) for key in self.keys]
+        blank = [key for key, own in zip(self.keys, texts, strict=True) if all(map(str.isspace, own))]
+        if not blank:
+            return texts, []
+        if len(blank) == len(self.keys):
+            return texts, [Fault(EMPTY, "The document is empty.")]
+        hint = "It is written as an empty document, so that the keys' documents stay in step."
+        return texts, [Fault(EMPTY, f"{listed(blank)} is empty.", hint, soft=True)]
+
+    def _sequences(self, record: dict[str, Any], key: str) -> list[str]:
+        if key not in record:
+            hint = f"Its fields are {listed(record)}. Name the text's with --json-keys, or use --drop invalid-record."
+            raise Unconvertible(f"The row has no {quoted(key)}.", hint)
+        value = record[key]
+        if isinstance(value, str):
+            value = sentences(value, self.language, keep_space=self.keep_space) if self.language else [value]
+        elif value is None:
+            value = []
+        elif not (self.language and isinstance(value, list) and all(isinstance(item, str) for item in value)):
+            hint = "Write a string, or use --drop invalid-record. A list of sentences needs --split-sentences."
+            raise Unconvertible(f"{quoted(key)} is {noun(value)}, not text.", hint)
+        return list(filter(None, value))
+
+    def tokenize(self, engine: Engine, rows: list[Texts]) -> Tokenized:
+        result = Tokenized({})
+        for column, key in enumerate(self.keys):
+            texts = [text for row in rows for text in row[column]]
+            batch = engine.encode_batch(texts, special=True)
+            result.witnesses += witnesses(texts, batch)
+            lengths = np.diff(np.array(batch.bounds, np.int64))
+            owners = np.repeat(np.arange(len(rows)), np.array([len(row[column]) for row in rows], np.int64))
+            counts = np.bincount(owners[lengths > 0], minlength=len(rows))
+            documents = result.batch[key] = Documents(np.frombuffer(batch.ids, np.uint32), lengths[lengths > 0], counts)
+            result.faults += [(row, _END_INSIDE) for row in _holding_end(documents, engine).tolist()]
+        for row in np.flatnonzero(sum(each.counts for each in result.batch.values()) == 0).tolist():
+            if any(text.strip() for own in rows[row] for text in own):
+                result.faults.append((row, _NO_TOKENS))
+        return result
+
+
+def _holding_end(documents: Documents, engine: Engine) -> Numbers:
+    """The documents with an end token inside a sequence. At a sequence's edges the tokenizer may have put it."""
+    if engine.facts.eos_id is None:
+        return np.empty(0, int)
+    places, ends = np.flatnonzero(documents.ids == engine.facts.eos_id), np.cumsum(documents.lengths)
+    inside = np.setdiff1d(places, np.concatenate([ends - 1, ends - documents.lengths])) if len(places) else places
+    return np.unique(np.searchsorted(documents.ends, inside, side="right"))

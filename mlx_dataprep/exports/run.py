@@ -1,0 +1,163 @@
+"""An export from start to end."""
+
+import shutil
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from mlx_dataprep.errors import UsageError
+from mlx_dataprep.exports.checked import CheckedRows, holds_tokens
+from mlx_dataprep.exports.documents import Written
+from mlx_dataprep.exports.instructions import InstructionHandler
+from mlx_dataprep.exports.layout import Layout
+from mlx_dataprep.exports.options import ExportOptions
+from mlx_dataprep.exports.outcome import Outcome, Refused
+from mlx_dataprep.exports.parquet import pyarrow
+from mlx_dataprep.exports.place import Place
+from mlx_dataprep.exports.plan import NO_LIMIT, Plan, make_plan, stated_settings
+from mlx_dataprep.exports.pretraining import TextHandler
+from mlx_dataprep.exports.sources import open_session
+from mlx_dataprep.exports.streamed import Stream, local_files
+from mlx_dataprep.exports.vocabulary import TOKENIZER_FILE, is_from_files
+from mlx_dataprep.frozen.files import portable, portable_names
+from mlx_dataprep.frozen.manifest import REJECTED, describe, seal
+from mlx_dataprep.frozen.rejected import write_rejected
+from mlx_dataprep.frozen.reuse import remember_local
+from mlx_dataprep.frozen.session import Session, Tampered
+from mlx_dataprep.frozen.writer import describe_model, describe_sources, describe_split
+from mlx_dataprep.pipeline.check import Checked, Purpose
+from mlx_dataprep.pipeline.engines import Tokenizers
+from mlx_dataprep.progress import SILENT, Progress
+from mlx_dataprep.records import PAIRED, Json
+from mlx_dataprep.settings.merge import Settings
+from mlx_dataprep.sources.blocks import changed
+from mlx_dataprep.storage.atomic import contents
+from mlx_dataprep.storage.cache import Cache
+from mlx_dataprep.storage.scratch import scratch_folder
+
+
+def run_export(options: ExportOptions, settings: Settings, progress: Progress = SILENT) -> Outcome:
+    format = options.checked_format()
+    if format == "parquet":
+        pyarrow()
+    place = Place(Path(options.out).expanduser()) if options.out else Place.under(str(options.output_prefix))
+    outcome = Outcome(place, settings.options.max_findings)
+    with scratch_folder() as scratch, suppress(Refused):
+        try:
+            session = open_session(options.source, stated_settings(options, settings, scratch), scratch, progress)
+        except Tampered as error:
+            outcome.begin(error.report)
+            return outcome
+        plan = make_plan(options, format, session)
+        by_sentence = options.split_sentences and isinstance(plan.handler, TextHandler)
+        layout = Layout(format, place, options.append_eod, by_sentence, plan.with_labels, bool(options.handler))
+        outcome.notes = list(session.request.notes)
+        vocabulary = filter(None, (options.tokenizer.vocab_file, options.tokenizer.merge_file))
+        with place.draft([*local_files(session), *vocabulary], outcome.notes) as draft:
+            _Export(options, plan, layout, outcome, draft, scratch).run()
+    outcome.rename(scratch / "pipes")
+    return outcome
+
+
+class _Export:
+    def __init__(
+        self, options: ExportOptions, plan: Plan, layout: Layout, outcome: Outcome, draft: Path, scratch: Path
+    ) -> None:
+        self._options, self._plan, self._layout, self._outcome, self._draft = options, plan, layout, outcome, draft
+        self._session = session = plan.session
+        self._prefix = layout.place.prefix
+        own = session.settings.options
+        cache, trust = Cache.open(own.cache, own.cache_size), session.settings.trainer.trust_remote_code
+        self._tokenizers = Tokenizers(session.model, trust, cache, scratch, session.progress) if session.model else None
+
+    def run(self) -> None:
+        """Fill the draft and seal it, or raise Refused."""
+        body = self._checked(self._session) if self._plan.needs_check else self._streamed(None)
+        self._outcome.manifest = self._sealed(body)
+
+    def _checked(self, session: Session) -> Json:
+        stored = session.copy.path if session.copy and not self._plan.handler and holds_tokens(session) else None
+        makes_tokens = not (stored or self._plan.handler) or session.settings.trainer.max_seq_length < NO_LIMIT
+        with (session if makes_tokens else replace(session, model=None)).check(Purpose(for_trainer=False)) as checked:
+            self._outcome.begin(checked.report)
+            if checked.report.ok:
+                self._outcome.notes[:] = checked.report.notes
+                self._tokenizers = checked.tokenizers or self._tokenizers
+                body = self._streamed(checked) if self._plan.handler else self._rendered(checked, stored)
+                return body | {"sources": describe_sources(checked)}
+        specs = [replace(spec, type=spec.type or "auto") for spec in session.request.specs]
+        if "foreign-format" not in checked.report.errors or specs == session.request.specs:
+            raise Refused
+        return self._checked(replace(session, request=replace(session.request, specs=specs)))
+
+    def _streamed(self, checked: Checked | None) -> Json:
+        assert self._plan.handler and self._tokenizers
+        stream = Stream(self._session, self._plan.handler, self._layout, self._outcome, checked)
+        splits = stream.write(self._draft, self._tokenizers)
+        if not self._outcome.ok:
+            raise Refused
+        sources, copy = stream.feed.sources, self._session.copy
+        if copy and {each["sha256"] for each in sources} - {each["sha256"] for each in copy.manifest["files"].values()}:
+            raise changed(copy.path)
+        names = portable([each["name"] for each in sources])
+        return {
+            "dtype": self._layout.dtype(self._tokenizers.facts),
+            "splits": splits,
+            "sources": [each | {"name": name} for each, name in zip(sources, names, strict=True)],
+        }
+
+    def _rendered(self, checked: Checked, stored: Path | None) -> Json:
+        if self._outcome.rejected:
+            write_rejected(checked, self._draft / f"{self._prefix}{REJECTED}", portable_names(checked.table))
+        rows, tokenizers = CheckedRows(checked, stored, self._session.progress), self._tokenizers
+        paired = next((kind.label for kind in checked.selection.kinds.values() if kind in PAIRED), None)
+        if self._layout.format == "parquet":
+            if paired and tokenizers:
+                self._outcome.notes.append(f"A {paired} trainer tokenizes for itself, so the rows have no input_ids.")
+            shape, with_tokens = rows.shape(), bool(tokenizers and not paired)
+            splits = rows.write_rows(self._draft, shape, with_tokens)
+            return {"dtype": "int32" if with_tokens else None, "splits": splits, "json_fields": shape.json_fields()}
+        if paired:
+            raise UsageError(f"A stream of tokens cannot hold {paired} rows' judgements. Use --format parquet.")
+        assert tokenizers
+        splits = rows.write_tokens(self._draft, self._layout, tokenizers.facts)
+        return {"dtype": self._layout.dtype(tokenizers.facts), "splits": splits}
+
+    def _sealed(self, body: Json) -> Json:
+        draft, settings, model = self._draft, self._session.settings, describe_model(self._tokenizers)
+        if model and self._tokenizers:
+            facts, files = self._tokenizers.facts, self._tokenizers.files
+            model |= {"vocab_size": facts.vocab_size, "eos_id": facts.eos_id}
+            if is_from_files(self._options.tokenizer):
+                shutil.copyfile(files.folder / TOKENIZER_FILE, draft / f"{self._prefix}{TOKENIZER_FILE}")
+            else:
+                remember_local(files)
+        splits: dict[str, Written] = body.pop("splits")
+        self._session.progress.start("Hashing")
+        rows = {f"{self._prefix}{REJECTED}": self._outcome.rejected}
+        manifest = {
+            "format": self._layout.format,
+            "files": {name: describe(draft / name, rows.get(name)) for name in sorted(contents(draft))},
+            "splits": {split: asdict(written) for split, written in splits.items()},
+            **body,
+            "model": model,
+            "settings": self._token_settings(splits["train"]),
+            "policies": {"split": describe_split(settings), "overflow": settings.options.overflow},
+            "waivers": {name: sorted(set(settings.value(name))) for name in ("allow", "drop")},
+            "dropped": dict(sorted(self._outcome.dropped.items())),
+        }
+        return seal(draft, "export", manifest, self._prefix)
+
+    def _token_settings(self, train: Written) -> Json:
+        handler, settings = self._plan.handler, self._session.settings
+        train_on = handler.train_on if isinstance(handler, InstructionHandler) else settings.options.train_on
+        text = handler if isinstance(handler, TextHandler) else None
+        return {
+            "handler": self._options.handler and Path(self._options.handler).name,
+            "json_keys": text and text.keys,
+            "sentences": text and text.language and {"lang": text.language, "keep_newlines": text.keep_space},
+            "append_eod": self._layout.format == "bin"
+            or (self._layout.format == "megatron" and self._layout.append_eod),
+            "train_on": None if train.trained is None else train_on,
+            "max_seq_length": limit if (limit := settings.trainer.max_seq_length) < NO_LIMIT else None,
+        }

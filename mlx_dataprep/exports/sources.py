@@ -1,0 +1,130 @@
+"""Which sources an export reads, and which split each one goes to."""
+
+import json
+import os
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from mlx_dataprep.errors import SourceError, UsageError, first_line
+from mlx_dataprep.exports.options import SourceOptions
+from mlx_dataprep.frozen.manifest import MANIFEST, BadManifest, is_sealed, parse, read_small
+from mlx_dataprep.frozen.session import Session
+from mlx_dataprep.pipeline.check import find_model
+from mlx_dataprep.pipeline.inputs import Request, find_sources
+from mlx_dataprep.progress import Progress
+from mlx_dataprep.records import SPLITS, Json
+from mlx_dataprep.settings.dataset import DatasetSpec
+from mlx_dataprep.settings.merge import Settings
+from mlx_dataprep.settings.mix import flag_spec
+from mlx_dataprep.sources.files import find_files, split_of, suffix
+from mlx_dataprep.sources.hub import is_hub_name, needs_datasets
+from mlx_dataprep.storage.atomic import writing
+
+
+def open_session(options: SourceOptions, settings: Settings, scratch: Path, progress: Progress) -> Session:
+    if options.paths and options.merged:
+        raise UsageError("The data is named twice, as an argument and with --input. Keep one.")
+    paths = [_kept(os.path.expanduser(path), scratch) for path in options.paths or filter(None, [options.merged])]
+    if not (paths or settings.recipe or options.load_arguments):
+        raise UsageError("Name the data: files, a folder, a Hub dataset or a frozen copy.")
+    if not options.load_arguments and (not paths or (len(paths) == 1 and is_sealed(Path(paths[0])))):
+        return Session.open(paths, settings, progress)
+    request = Request([])
+    if options.load_arguments:
+        request.specs = [_loaded_by_arguments(paths, options.load_arguments, settings)]
+    else:
+        request.specs = [spec for path in paths for spec in _specs(path, options, settings, request.notes, progress)]
+    if all(spec.into != "train" for spec in request.specs):
+        request.specs = [replace(spec, into="train") for spec in request.specs]
+    if options.streaming:
+        request.specs = list(map(_streamed, request.specs))
+    request.specs.sort(key=lambda spec: SPLITS.index(spec.into))
+    return Session(settings, request, find_model(settings, progress), progress)
+
+
+def _kept(path: str, scratch: Path) -> str:
+    """A pipe can be read only once, and an export looks at the first rows before it reads them all."""
+    if not os.path.exists(path) or os.path.isfile(path) or os.path.isdir(path):
+        return path
+    copy = scratch / "pipes" / Path(path).name
+    with open(path, "rb") as source, writing(copy):
+        copy.parent.mkdir(exist_ok=True)
+        with copy.open("wb") as stream:
+            shutil.copyfileobj(source, stream)
+    return str(copy)
+
+
+def _specs(
+    path: str, options: SourceOptions, settings: Settings, notes: list[str], progress: Progress
+) -> list[DatasetSpec]:
+    spec = replace(flag_spec(path, "train", settings.options), hub_config=options.hub_config)
+    if options.hub_split or options.hub_config:
+        return [replace(spec, hub_split=options.hub_split)]
+    if is_hub_name(path):
+        is_plain = options.merged or options.streaming
+        return [spec] if is_plain else find_sources([path], settings, progress).specs
+    if os.path.isfile(os.path.join(path, "train.jsonl")) and not options.merged:
+        request = find_sources([path], settings, progress)
+        notes += request.notes
+        return request.specs
+    names = find_files(spec)
+    if not os.path.isdir(path):
+        return [replace(spec, path=name, into=_split(os.path.basename(name), options)) for name in names]
+    exported = {name for folder in {os.path.dirname(name) for name in names} for name in _exported_files(folder)}
+    names = [name for name in names if name not in exported] or names
+    if options.merged:
+        commonest = Counter(map(suffix, names)).most_common(1)[0][0]
+        notes += [f"{name} is not read: most files are {commonest}." for name in names if suffix(name) != commonest]
+        names = [name for name in names if suffix(name) == commonest]
+    return [replace(spec, path=name, into=_split(os.path.relpath(name, path), options)) for name in names]
+
+
+def _split(name: str, options: SourceOptions) -> str:
+    return "train" if options.merged else split_of(name) or "train"
+
+
+def _exported_files(folder: str) -> Iterator[str]:
+    """What an earlier export left among the data."""
+    for path in Path(folder).glob(f"*{MANIFEST}"):
+        with suppress(BadManifest):
+            if (manifest := parse(read_small(path)))["kind"] == "export":
+                yield from (os.path.join(folder, name) for name in (path.name, *manifest["files"]))
+
+
+def _streamed(spec: DatasetSpec) -> DatasetSpec:
+    """Local files are always streamed."""
+    return replace(spec, load_options={"streaming": True} | spec.load_options) if needs_datasets(spec) else spec
+
+
+def _loaded_by_arguments(paths: list[str], text: str, settings: Settings) -> DatasetSpec:
+    """As in Ascend's tool, a `path` among the arguments takes the place of --input."""
+    arguments = _read_arguments(text)
+    path = arguments.pop("path", paths[0] if paths else None)
+    if not isinstance(path, str):
+        raise UsageError('--hf-datasets-params names no "path". Add one, or add --input.')
+    return replace(
+        flag_spec(path, "train", settings.options),
+        hub=True,
+        hub_config=arguments.pop("name", None),
+        revision=arguments.pop("revision", None),
+        hub_split=arguments.pop("split", None),
+        load_options=arguments,
+    )
+
+
+def _read_arguments(text: str) -> Json:
+    try:
+        arguments = json.loads(text if text.lstrip().startswith("{") else Path(text).read_bytes())
+    except OSError as error:
+        raise SourceError(f"Cannot read {text}: {error.strerror}. Check --hf-datasets-params.") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"--hf-datasets-params is not JSON: {first_line(error)}. Mend it.") from None
+    if not isinstance(arguments, dict) or not all(
+        isinstance(arguments.get(name), str | None) for name in ("name", "revision", "split")
+    ):
+        raise UsageError('--hf-datasets-params must be an object, such as {"path": "org/name", "split": "train"}.')
+    return arguments

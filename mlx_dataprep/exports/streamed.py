@@ -1,0 +1,134 @@
+"""Tokenizes rows through a handler as they come, and writes them. Memory does not grow with the data."""
+
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+
+from mlx_dataprep.errors import SourceError
+from mlx_dataprep.exports.documents import Documents, Written
+from mlx_dataprep.exports.encoding import Encoded, Encoder, Handler, is_dropped
+from mlx_dataprep.exports.feed import Chunk, Feed, selected_chunks
+from mlx_dataprep.exports.layout import Layout
+from mlx_dataprep.exports.outcome import Outcome
+from mlx_dataprep.findings import Fault
+from mlx_dataprep.frozen.files import portable, portable_names
+from mlx_dataprep.frozen.manifest import REJECTED
+from mlx_dataprep.frozen.rejected import write_rejected
+from mlx_dataprep.frozen.session import Session
+from mlx_dataprep.pipeline.check import Checked
+from mlx_dataprep.pipeline.engines import Tokenizers
+from mlx_dataprep.pipeline.pool import Pool, default_workers
+from mlx_dataprep.pipeline.rejects import rejection
+from mlx_dataprep.rules.catalog import Waivers
+from mlx_dataprep.sources.blocks import Block
+from mlx_dataprep.sources.files import find_files
+from mlx_dataprep.sources.hub import needs_datasets
+
+_BYTES_PER_WORKER = 2**21
+
+
+def local_files(session: Session) -> list[str]:
+    names = []
+    for spec in session.request.specs:
+        with suppress(SourceError):
+            names += find_files(spec)
+    return names
+
+
+class Stream:
+    """With `checked`, the rows are the ones that it selected. Without, they are all those of the session's sources."""
+
+    def __init__(
+        self, session: Session, handler: Handler, layout: Layout, outcome: Outcome, checked: Checked | None = None
+    ) -> None:
+        self._session, self._layout, self._outcome, self._checked = session, layout, outcome, checked
+        self._options = options = session.settings.options
+        self._waivers = Waivers.of(options)
+        self._encoder = Encoder(handler, self._waivers.drop, options.max_line_bytes)
+        self._files = checked.table.files if checked else local_files(session)
+        self._names = dict(zip(self._files, portable(self._files), strict=True))
+        self.feed = Feed([] if checked else session.request.specs, options.max_line_bytes, session.progress)
+
+    def write(self, draft: Path, tokenizers: Tokenizers) -> dict[str, Written]:
+        size = sum(map(os.path.getsize, filter(os.path.isfile, self._files)))
+        if any(map(needs_datasets, self._session.request.specs)):
+            size = max(size, 2**30)
+        workers = min(self._options.workers or default_workers(), os.cpu_count() or 1, size // _BYTES_PER_WORKER)
+        with Pool(workers) as pool:
+            pool.start(
+                type(self._encoder.handler).__module__, "mlx_dataprep.pipeline.engines", "mlx_dataprep.model.fast"
+            )
+            self._session.progress.start("Loading the tokenizer")
+            with ThreadPoolExecutor(1) as hashing:
+                surveyed = hashing.submit(self.feed.survey)
+                tokenizers.reference  # noqa: B018
+                surveyed.result()
+            splits, engine = tokenizers.attempt(
+                self._options.engine, size, lambda name: self._attempt(draft, tokenizers, name, pool)
+            )
+        self._outcome.engine = engine.name
+        return splits
+
+    def _attempt(self, draft: Path, tokenizers: Tokenizers, engine: str, pool: Pool) -> dict[str, Written]:
+        outcome, checked = self._outcome, self._checked
+        outcome.begin(checked.report if checked else None)
+        self._rejected = draft / f"{self._layout.place.prefix}{REJECTED}"
+        self._rejected.unlink(missing_ok=True)
+        if checked and outcome.rejected:
+            write_rejected(checked, self._rejected, portable_names(checked.table))
+        waiting: deque[Chunk] = deque()
+
+        def jobs() -> Iterator[Block | bytes]:
+            for chunk in selected_chunks(checked, self._session.progress) if checked else self.feed:
+                waiting.append(chunk)
+                yield chunk.job
+
+        results = ((waiting.popleft(), result) for result in tokenizers.map(engine, pool, self._encoder, jobs()))
+        splits = {
+            split: self._layout.write(draft, split, (batch for _, batch in own), tokenizers.facts)
+            for split, own in groupby(self._judged(results), lambda pair: pair[0])
+        }
+        outcome.add(map(self._waivers.finding, self.feed.faults))
+        for spec in self._session.request.specs:
+            if outcome.ok and not splits.get(spec.into, Written()).tokens:
+                fault = Fault("empty-dataset", f"The {spec.into} split has no text.", "Name a source that holds some.")
+                outcome.add([self._waivers.finding(fault.at(spec.path))])
+        return splits
+
+    def _judged(self, results: Iterable[tuple[Chunk, Encoded]]) -> Iterator[tuple[str, dict[str, Documents]]]:
+        before = 0
+        for chunk, result in results:
+            block = chunk.job if isinstance(chunk.job, Block) else None
+            before = before if block and block.start else 0
+            rows: list[tuple[list[Fault], bytes | Iterable[bytes] | None]] = [([b.fault], b.raw) for b in chunk.bad]
+            for remark in result.remarks if block or chunk.places else ():
+                where = (chunk.file, before + remark.index + 1) if block else chunk.places[remark.index]
+                row = block.chunks(3 * 2**20) if block and block.oversize else remark.left_out
+                rows.append(([fault.at(*where) for fault in remark.faults], row))
+            for faults, left_out in sorted(rows, key=lambda each: (each[0][0].file or "", each[0][0].line or 0)):
+                self._judge(faults, left_out, chunk.split)
+            before += result.lines
+            if not self._checked:
+                self._outcome.rows += len(chunk.bad) + (result.lines if block else len(chunk.places))
+            yield chunk.split, result.batch
+
+    def _judge(self, faults: list[Fault], left_out: bytes | Iterable[bytes] | None, split: str) -> None:
+        outcome, waivers = self._outcome, self._waivers
+        if left_out is None:
+            known = self._checked.report.counts if self._checked else {}
+            outcome.add(waivers.finding(fault) for fault in faults if fault.rule not in known)
+        elif reasons := [fault for fault in faults if is_dropped(fault, waivers.drop)]:
+            outcome.add(waivers.finding(fault, left_out=True) for fault in reasons)
+            outcome.dropped.update({fault.rule for fault in reasons})
+            outcome.rejected += 1
+            named = [fault._replace(file=self._names.get(fault.file or "", fault.file)) for fault in reasons]
+            with self._rejected.open("ab") as stream:
+                stream.writelines(rejection(named, left_out, split=split))
+        else:
+            # A row that cannot be read cannot be allowed.
+            outcome.add(replace(waivers.finding(fault), severity="error") for fault in faults)
