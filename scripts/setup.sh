@@ -20,4 +20,6 @@ fi
 if [ $# -eq 0 ]; then
   set -- --editable .
 fi
-"$uv" pip install --quiet --python .venv/bin/python --constraints constraints.txt "$@"
+"$uv" pip install --quiet --compile-bytecode --python .venv/bin/python --constraints constraints.txt "$@"
+# Where Python may not write bytecode itself, every start would compile the project again.
+.venv/bin/python -m compileall -q mlx_dataprep

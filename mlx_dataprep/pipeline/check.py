@@ -11,7 +11,7 @@ from mlx_dataprep.findings import Fault
 from mlx_dataprep.model.files import ModelFiles, resolve_model
 from mlx_dataprep.pipeline import summary
 from mlx_dataprep.pipeline.engines import Tokenizers
-from mlx_dataprep.pipeline.inputs import Input, Request, open_inputs
+from mlx_dataprep.pipeline.inputs import Input, Request
 from mlx_dataprep.pipeline.report import Report
 from mlx_dataprep.pipeline.scanning import Scan
 from mlx_dataprep.pipeline.selection import Selection, Selector, shape_of
@@ -79,8 +79,10 @@ def run_check(
     contract = Contract.of(settings, model.config if model else None, purpose.turns_expanded)
     with scratch_folder() as scratch:
         tokenizers = Tokenizers(model, settings.trainer.trust_remote_code, cache, scratch, progress) if model else None
-        inputs = open_inputs(request.specs, contract, scratch, progress, may_drop=bool(waivers.drop))
-        table, engine = Scan(contract, options, tokenizers, cache, scratch, progress).run(inputs)
+        table, engine = Scan(contract, options, tokenizers, cache, scratch, progress).run(
+            request.specs, bool(waivers.drop)
+        )
+        inputs = table.inputs
         selection = Selector(table, settings, contract, waivers, progress).select(
             repeats_intended=purpose.repeats_intended
         )
@@ -95,7 +97,6 @@ def run_check(
             tally.add([*option_faults(settings, bool(model)), *setting_faults(settings)])
             faults, plan = _preflight(table, selection, settings, model, purpose, cache)
             tally.add(faults)
-        cache.trim()
 
         limit = contract.limit if model else None
         report = Report(

@@ -39,8 +39,10 @@ class Express:
         self._engine, self._contract = engine, contract
         self._lanes: dict[Shape, _Lane | None] = {}
         facts = engine.facts
-        self._markup = re.compile(f"{facts.control_pattern.pattern}|{facts.tag_pattern.pattern}")
-        self._openers = {text[0] for text in (*facts.controls, *facts.needles, *facts.think_tags, "<", "[")}
+        markup = f"{facts.control_pattern.pattern}|{facts.tag_pattern.pattern}"
+        openers = {text[0] for text in (*facts.controls, *facts.needles, *facts.think_tags, "<", "[")}
+        # A pattern that starts with a literal is searched for many times faster.
+        self._markup = [(opener, re.compile(f"{re.escape(opener)}(?<=(?={markup}).)", re.S)) for opener in openers]
 
     def measure_all(self, examples: list[Example], with_ids: Container[int]) -> list[Measure | None]:
         """None for each row that must go the long way."""
@@ -83,10 +85,10 @@ class Express:
         return measures
 
     def _is_free_of_markup(self, slots: list[str]) -> bool:
-        joined = "\n".join(slots)
-        for opener in self._openers:
-            if opener in joined:
-                return not self._markup.search(joined)
+        for text in slots:
+            for opener, pattern in self._markup:
+                if opener in text and pattern.search(text):
+                    return False
         return True
 
     def _first_of_its_kind(self, example: Example, lane: _Lane, key: bytes, counts: tuple[int, int]) -> Measure:

@@ -15,6 +15,11 @@ _CHUNK = 2**18
 _MOST_PASSES = 64
 
 
+def distinct(values: Rows) -> Rows:
+    """`np.unique`, whose plain form imports numpy.ma: a tenth of a small check's time."""
+    return np.unique(values, return_counts=True)[0]
+
+
 class HashIndex:
     def __init__(self, path: Path, budget: int) -> None:
         self._path, self._budget = path, budget

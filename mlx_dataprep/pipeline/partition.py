@@ -60,7 +60,7 @@ def _filling(groups: Rows, sizes: Rows, wanted: int) -> list[int]:
 def _group_labels(table: Table, rows: Rows, values: Rows) -> Rows:
     """For each row, the least prompt hash among all the rows that it is linked to."""
     prompts, node_of = np.unique(table.index.column("prompt")[rows], return_inverse=True)
-    sources = table["file"][rows].astype(np.uint64) << np.uint64(32) | table["line"][rows]
+    sources = table.source_keys(rows)
     links = []
     for keys, nodes in ((sources, node_of), (values[values != 0], node_of[values != 0])):
         _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)

@@ -4,10 +4,11 @@ Each is a fresh interpreter that talks through pipes. Unlike multiprocessing's s
 script again, and a worker ends by itself when its parent is killed.
 """
 
+import gc
+import importlib
 import os
 import pickle
 import queue
-import signal
 import subprocess
 import sys
 import traceback
@@ -22,10 +23,10 @@ from mlx_dataprep.errors import DataprepError
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
-MOST_BY_DEFAULT = 8
+MOST_BY_DEFAULT, MOST = 8, 256
 # The engines' own thread pools would only compete with the other workers.
 _ONE_THREAD = {"RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
-_START = "import sys; sys.path.append(sys.argv[1]); from mlx_dataprep.pipeline.pool import serve; serve()"
+_START = "import sys; sys.path.append(sys.argv[1]); from mlx_dataprep.pipeline.pool import serve; serve(sys.argv[2:])"
 
 
 def default_workers() -> int:
@@ -34,10 +35,11 @@ def default_workers() -> int:
 
 
 class _Worker:
-    def __init__(self) -> None:
-        command = [sys.executable, "-P", "-c", _START, str(Path(__file__).parents[2])]
+    def __init__(self, modules: tuple[str, ...]) -> None:
+        command = [sys.executable, "-P", "-c", _START, str(Path(__file__).parents[2]), *modules]
         pipe = subprocess.PIPE
-        self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=os.environ | _ONE_THREAD)
+        # In a group of its own, a worker leaves Ctrl-C to the parent.
+        self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=os.environ | _ONE_THREAD, process_group=0)
         self._task: object = None
 
     def run(self, task: Callable[[Any], Any], job: Any) -> Any:
@@ -62,10 +64,11 @@ class Pool:
     """With fewer than two workers, tasks run in this process."""
 
     def __init__(self, workers: int) -> None:
-        self.size = workers if workers > 1 else 0
+        self.size = 0
+        self.grow(workers)
         self._workers: list[_Worker] = []
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
-        self._threads = ThreadPoolExecutor(max(self.size, 1))
+        self._threads = ThreadPoolExecutor(MOST)
 
     def __enter__(self) -> Self:
         return self
@@ -79,10 +82,13 @@ class Pool:
             with suppress(OSError):
                 worker.process.__exit__(None, None, None)
 
-    def start(self) -> None:
-        """Start the workers now, so that they load while the caller does something else."""
+    def grow(self, workers: int) -> None:
+        self.size = max(self.size, workers if workers > 1 else 0)
+
+    def start(self, *modules: str) -> None:
+        """Start the workers now, so that they import `modules` while the caller does something else."""
         while len(self._workers) < self.size:
-            self._workers.append(_Worker())
+            self._workers.append(_Worker(modules))
             self._idle.put(self._workers[-1])
 
     def map(self, task: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
@@ -111,11 +117,13 @@ class Pool:
             self._idle.put(worker)
 
 
-def serve() -> None:
-    # Ctrl-C is the parent's to handle, and nothing that a library prints may get into the replies.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def serve(modules: list[str]) -> None:
+    # Nothing that a library prints may get into the replies.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    gc.set_threshold(200_000)  # rows make many objects and no cycles
+    for name in modules:
+        importlib.import_module(name)
     task: Any = None
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:

@@ -20,7 +20,7 @@ COLUMNS = (
     *("kind", "flags", "keys", "tokens", "offset", "trained", "answer"),
 )
 _UNMEASURED = Measure(0, 0, 0, ())
-_WITNESSES, _FIRST_WITNESSES = 3, 24
+_WITNESSES, _FIRST_WITNESSES = 2, 24
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 
 from mlx_dataprep.findings import Fault
 from mlx_dataprep.formats.native import to_example
-from mlx_dataprep.pipeline.index import Rows
+from mlx_dataprep.pipeline.index import Rows, distinct
 from mlx_dataprep.pipeline.ledger import OTHER
 from mlx_dataprep.pipeline.partition import hold_out, weighted
 from mlx_dataprep.pipeline.table import Table
@@ -64,7 +64,7 @@ class Selector:
         if options.near_duplicates:
             self._find_near_duplicates(copies, options.near_duplicates)
         kept = self._kept()
-        named = {each.spec.into for each in table.inputs} | {SPLITS[index] for index in np.unique(self._split_of)}
+        named = {each.spec.into for each in table.inputs} | {SPLITS[index] for index in distinct(self._split_of)}
         splits = {name: np.flatnonzero(kept & (self._split_of == n)) for n, name in enumerate(SPLITS) if name in named}
         kinds = {name: kinds.get(name) or kinds.get("train", Kind.UNREADABLE) for name in splits}
         selection = Selection(
@@ -72,7 +72,7 @@ class Selector:
         )
         if "train" in splits:
             rows = weighted(table, splits["train"], options.data_seed)
-            selection.repeats = len(rows) - len(np.unique(rows)) if rows is not splits["train"] else 0
+            selection.repeats = len(rows) - len(distinct(rows)) if rows is not splits["train"] else 0
             lengths, keys = shape_of(table, rows, bool(options.train_on))
             # Without a model, bytes are the best guess at length.
             lengths = lengths if lengths.any() else table["size"][rows]
@@ -131,7 +131,7 @@ class Selector:
         return copies
 
     def _find_prompt_leaks(self, copies: Rows) -> None:
-        if len(np.unique(self._split_of)) > 1:
+        if len(distinct(self._split_of)) > 1:
             among = self._comparable() & ~copies & np.isin(self._table["kind"], _PROMPT_LEAK_KINDS)
             later, first = self._table.index.repeats(("prompt",), among)
             across = self._split_of[later] != self._split_of[first]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from mlx_dataprep.findings import Fault, Finding, place
-from mlx_dataprep.pipeline.index import Rows
+from mlx_dataprep.pipeline.index import Rows, distinct
 from mlx_dataprep.pipeline.ledger import OTHER
 from mlx_dataprep.pipeline.report import Lengths, SourceShare, SplitReport, TokenCounts
 from mlx_dataprep.pipeline.selection import Selection
@@ -42,7 +42,7 @@ class Tally:
         names, rule_of = np.unique([fault.rule for fault in ledger.faults], return_inverse=True)
         groups = (2 * rule_of[ledger.entries["fault"]] + blocks)[order]
         listed = np.zeros(len(order), bool)
-        for group in np.unique(groups):
+        for group in distinct(groups):
             members = np.flatnonzero(groups == group)
             listed[members[: self._cap]] = True
             self._count(str(names[group // 2]), bool(group % 2), len(members))
@@ -86,8 +86,8 @@ def split_report(table: Table, rows: Rows, kind: Kind, limit: int | None) -> Spl
         {"limit": n, "rows": int((tokens <= n).sum()), "tokens": int(np.minimum(tokens, min(n, counts.max)).sum())}
         for n in sorted({*_USUAL_LIMITS, limit, counts.p99, counts.max})
     ]
-    distinct = np.unique(rendered[tokens >= ordered[-min(len(ordered), 100)]])
-    longest = distinct[np.argsort(-table["tokens"][distinct].astype(np.int64), kind="stable")[:_LONGEST]]
+    top = distinct(rendered[tokens >= ordered[-min(len(ordered), 100)]])
+    longest = top[np.argsort(-table["tokens"][top].astype(np.int64), kind="stable")[:_LONGEST]]
     places = [
         dict(zip(("file", "line", "tokens"), (*table.place(row), int(table["tokens"][row])), strict=True))
         for row in longest
@@ -120,7 +120,7 @@ def changes(table: Table, selection: Selection) -> dict[str, int]:
 
     def sources(flag: Flag) -> int:
         rows = np.flatnonzero(kept & flag)
-        return len(np.unique(np.stack([table["file"][rows], table["line"][rows]]), axis=1).T)
+        return len(distinct(table.source_keys(rows)))
 
     found = {
         "truncated": count(Flag.TRUNCATED),

@@ -112,9 +112,13 @@ class Table:
     def place(self, row: int) -> tuple[str, int]:
         return self.files[self["file"][row]], int(self["line"][row])
 
+    def source_keys(self, rows: Rows) -> Rows:
+        """A number for each row's file and line."""
+        return self["file"][rows].astype(np.uint64) << np.uint64(32) | self["line"][rows]
+
     def source_order(self, rows: Rows) -> Rows:
         """The positions in `rows`, by file and line."""
-        return np.lexsort((rows, self["line"][rows], self["file"][rows]))
+        return np.lexsort((rows, self.source_keys(rows)))
 
     def by_part(self, rows: Rows) -> Iterator[tuple[Part, Rows]]:
         """Each part that holds some of `rows`, with their positions in `rows`."""

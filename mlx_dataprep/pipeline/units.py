@@ -18,6 +18,7 @@ from mlx_dataprep.sources.json_text import BadJson, parse_json
 
 NO_HASHES = bytes(32)
 _NO_GROUP = bytes(8)
+_CHAT = Kind.CHAT  # looking up an enum's member is slow
 _NEXT_ROLE = {"system": "user", "user": "assistant", "assistant": "user"}
 _LAST_MESSAGE = b',{"content":'
 
@@ -58,12 +59,13 @@ def read_units(data: bytes, contract: Contract) -> list[Unit]:
     lines = data.split(b"\n")
     if not lines[-1]:
         lines.pop()
-    # These hold for nearly every block, and spare each of its lines a search.
-    is_tidy = b"\r" not in data and codecs.BOM_UTF8 not in data
+    # One search of the block spares each of its lines one.
+    has_returns = b"\r" in data
     is_quick = b"\\u0022" not in data and not contract.group_by
     longest, chat = contract.longest_line, contract.features.chat
     units, start = [], 0
     for number, line in enumerate(lines):
+        is_tidy = not has_returns and line[:1] == b"{"
         body, skipped = (line, 0) if is_tidy else _trimmed(line)
         if len(body) > longest:
             unit = Unit(None, [line_too_long(contract)])
@@ -112,7 +114,7 @@ def _plain_chat(line: bytes, key: str) -> Unit | None:
     if line.count(b'"') != canonical.count(b'"') + 2:
         return None
     hashes = xxh3_128_digest(canonical) + xxh3_64_digest(canonical[: canonical.rfind(_LAST_MESSAGE)]) + _NO_GROUP
-    return Unit(Example(Kind.CHAT, record, messages), [MOJIBAKE] if has_mojibake(canonical) else [], hashes, Kind.CHAT)
+    return Unit(Example(_CHAT, record, messages), [MOJIBAKE] if has_mojibake(canonical) else [], hashes, _CHAT)
 
 
 def _any_row(line: bytes, contract: Contract) -> Unit:

@@ -14,17 +14,20 @@ from mlx_dataprep.rules.tools import tool_faults
 # What the bytes 0x80 to 0xBF look like when UTF-8 is read as Windows-1252 or Latin-1.
 _TRAIL = "[\x80-\xbf€‚ƒ„…†‡ˆ‰Š‹ŒŽ‘’“”•–—˜™š›œžŸ]"
 # Real text has an accented letter before a quote or a no-break space, so those need the commonest leads, or a run.
-_MOJIBAKE = re.compile(
+_GARBLED = (
     f"Ã(?![”’»…]){_TRAIL}|Â[\xa0-\xba\xbc-\xbf]|â[€\x80„†ˆ‚‰œ]{_TRAIL}|ð[Ÿ\x9f]{_TRAIL}|ï»¿|ï¿½"
-    f"|(?:[Ä-ß]{_TRAIL}){{2}}|(?:[à-ï]{_TRAIL}{{2}}){{2}}|\ufffd"
+    f"|(?:[Ä-ß]{_TRAIL}){{2}}|(?:[à-ï]{_TRAIL}{{2}}){{2}}"
 )
+_GARBLED_START = re.compile(rb"\xc3[\x82-\xb0][\xc2\xc5\xc6\xcb\xe2]")
 _GAP_RATIO, _GAP_CHARACTERS = 4, 200
 MOJIBAKE = Fault("mojibake", "The text looks as if it was decoded with the wrong encoding.")
 
 
 def has_mojibake(data: bytes) -> bool:
-    """`data` is UTF-8. Every garbled sequence starts with a letter whose first byte is 0xC3."""
-    return (b"\xc3" in data or b"\xef\xbf\xbd" in data) and _MOJIBAKE.search(data.decode()) is not None
+    """`data` is UTF-8. The cheap tests on its bytes spare nearly every row the search."""
+    if data.isascii():
+        return False
+    return b"\xef\xbf\xbd" in data or bool(_GARBLED_START.search(data) and re.search(_GARBLED, data.decode()))
 
 
 def read_example(record: Any, contract: Contract) -> tuple[Example | None, list[Fault]]:

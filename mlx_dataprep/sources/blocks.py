@@ -11,7 +11,7 @@ import xxhash
 from mlx_dataprep.errors import SourceError
 from mlx_dataprep.progress import SILENT, Progress
 
-BLOCK_BYTES = 2**21
+BLOCK_BYTES = 2**20
 
 
 @dataclass(frozen=True)
