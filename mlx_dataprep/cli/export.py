@@ -77,9 +77,8 @@ def export(
     tokenizer_type: Annotated[
         str | None, _flag("PretrainedFromHF, GPT2BPETokenizer or a BertWordPiece type.", metavar="TYPE")
     ] = None,
-    tokenizer: Annotated[
-        str | None, _flag("The same as --model.", "--tokenizer-name-or-path", "--tokenizer-model", metavar="MODEL")
-    ] = None,
+    tokenizer_name_or_path: Annotated[str | None, _flag("The same as --model.", metavar="MODEL")] = None,
+    tokenizer_model: Annotated[str | None, typer.Option(hidden=True)] = None,
     vocab_file: Annotated[str | None, _flag("The vocabulary.", "--vocab-file", "--vocab", metavar="FILE")] = None,
     merge_file: Annotated[str | None, _flag("The BPE merges.", metavar="FILE")] = None,
     dataset_impl: Annotated[str, _flag("Only mmap is written.", metavar="mmap")] = "mmap",
@@ -98,7 +97,7 @@ def export(
 
     options = ExportOptions(
         SourceOptions(tuple(sources or ()), input, name, split, streaming, hf_datasets_params),
-        TokenizerOptions(tokenizer_type, tokenizer, vocab_file, merge_file),
+        TokenizerOptions(tokenizer_type, tokenizer_name_or_path or tokenizer_model, vocab_file, merge_file),
         format=format,
         out=out,
         output_prefix=output_prefix,

@@ -51,8 +51,7 @@ class Documents:
         lengths[last] += 1
         trained = self.trained
         if trained is not None:
-            # After a template's own stop token, the end token only separates documents.
-            trained = np.insert(trained, ends, trained[ends - 1])
+            trained = np.insert(trained, ends, trained[ends - 1])  # trained where it closes trained text
         return Documents(np.insert(self.ids, ends, end_id), lengths, self.counts, trained)
 
 

@@ -17,7 +17,7 @@ from mlx_dataprep.sources.json_text import BadJson, parse_json
 from mlx_dataprep.sources.raw import too_long
 
 EMPTY = "empty-content"
-_WITNESS_CHARACTERS = 4000
+_WITNESS_CHARACTERS = 2000
 
 
 @dataclass
@@ -52,10 +52,10 @@ class Encoded:
 
 def witnesses(texts: list[str], batch: Batch) -> list[Witness]:
     """A few texts for mlx-lm's tokenizer to confirm. Of a long one, only the start is."""
+    chosen = {index: texts[index] for index in range(0, len(texts), len(texts) // 2 + 1)}
     return [
         (Probe(text[:_WITNESS_CHARACTERS]), batch.row(index).tolist() if len(text) <= _WITNESS_CHARACTERS else None)
-        for index in range(0, len(texts), len(texts) // 3 + 1)
-        for text in [texts[index]]
+        for index, text in chosen.items()
     ]
 
 

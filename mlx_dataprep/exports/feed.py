@@ -45,7 +45,8 @@ class Feed:
         for spec in self._specs:
             is_as_it_is = not (spec.type or spec.mapping or spec.hub or spec.hub_config or spec.hub_split)
             if is_as_it_is and is_plain_jsonl(Path(spec.path), spec.encoding):
-                self._surveys[spec.path] = survey(Path(spec.path), self._limit)
+                self._progress.start(f"Reading {spec.path}", Path(spec.path).stat().st_size)
+                self._surveys[spec.path] = survey(Path(spec.path), self._limit, self._progress)
 
     def __iter__(self) -> Iterator[Chunk]:
         self.sources, self.faults = [], []

@@ -41,4 +41,4 @@ class Layout:
         documents = documents if self.with_labels else replace(documents, trained=None)
         if facts.eos_id is None or not (self.format == "bin" or self.append_eod):
             return documents
-        return documents.closed(facts.eos_id, always=self.format != "bin")
+        return documents.closed(facts.eos_id, always=self.format == "megatron" and not self.with_labels)

@@ -1,12 +1,12 @@
 """Where an export goes: a folder of its own, or files under a prefix in a folder that others share."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlx_dataprep.errors import OutputError, SourceError
+from mlx_dataprep.errors import OutputError
 from mlx_dataprep.exports.vocabulary import TOKENIZER_FILE
 from mlx_dataprep.frozen.manifest import MANIFEST, REJECTED, SUMS, BadManifest, is_sealed, parse, read_small
 from mlx_dataprep.storage.atomic import atomic_folder, contents, draft_folder, occupied, refuse_inputs, sync
@@ -55,7 +55,7 @@ class Place:
         No index ever stands beside other tokens than its own, and no manifest beside an incomplete set.
         """
         names = sorted(contents(draft), key=_publishing_order)
-        earlier = self._earlier_files() - set(names)
+        earlier = self.listed_files() - set(names)
         records = earlier & {self.prefix + REJECTED, self.prefix + TOKENIZER_FILE}
         for name in (*names, *records):
             refuse_inputs(self.folder / name, inputs)
@@ -63,14 +63,16 @@ class Place:
                 raise OutputError(f"{self.folder / name} is a folder. Remove it, or choose another prefix.")
         for name in names:
             sync(draft / name)
-        for name in (*reversed(names), *records):
-            (self.folder / name).unlink(missing_ok=True)
+        # Deleting a large file takes a while, so the old ones are moved, and go with the draft.
+        for number, name in enumerate((*reversed(names), *records)):
+            with suppress(FileNotFoundError):
+                (self.folder / name).replace(draft / f"{number}.old")
         for name in names:
             (draft / name).replace(self.folder / name)
         if left := sorted(name for name in earlier - records if (self.folder / name).exists()):
             notes.append(f"Left from an earlier export, and in no manifest now: {', '.join(left)}.")
 
-    def _earlier_files(self) -> set[str]:
+    def listed_files(self) -> set[str]:
         with suppress(BadManifest):
             return set(parse(read_small(self.folder / f"{self.prefix}{MANIFEST}"))["files"])
         return set()
@@ -88,24 +90,15 @@ def _prefixes(folder: Path) -> list[str]:
 
 
 def find_places(path: Path) -> list[Place]:
-    """What a path stands for: a sealed folder, a prefix, a file or dataset under one, or a folder of prefixes."""
+    """What a path stands for: a sealed folder, a prefix, a folder of prefixes, or one dataset of an export."""
     if path.is_dir() and (is_sealed(path) or (path / MANIFEST).exists()):
         return [Place(path)]
     if path.is_dir() and (inside := _prefixes(path)):
         return [Place(path, prefix) for prefix in inside]
-    return [Place(path.parent, prefix) for prefix in _longest(_prefixes(path.parent), path)]
-
-
-def _longest(prefixes: Iterable[str], path: Path) -> list[str]:
-    exists = path.is_file() or any(
-        name.startswith((f"{path.name}_", f"{path.name}.")) for name in contents(path.parent)
-    )
-    fitting = [prefix for prefix in prefixes if exists and f"{path.name}_".startswith(prefix)]
-    return sorted(fitting, key=len)[-1:]
-
-
-def one_place(path: Path) -> Place | None:
-    places = find_places(path)
-    if len(places) > 1:
-        raise SourceError(f"{path} holds several exports. Name one of {', '.join(map(str, places))}.")
-    return places[0] if places else None
+    beside = _prefixes(path.parent)
+    if f"{path.name}_" in beside:
+        return [Place(path.parent, f"{path.name}_")]
+    if not ((path.suffix in (".bin", ".idx", ".parquet") and path.is_file()) or Path(f"{path}.idx").is_file()):
+        return []
+    places = [Place(path.parent, prefix) for prefix in ("", *beside)]
+    return [place for place in places if {path.name, f"{path.name}.idx"} & place.listed_files()][-1:]

@@ -67,10 +67,9 @@ def _handler_type(options: ExportOptions, settings: Settings) -> str | None:
 
 def make_plan(options: ExportOptions, format: Format, session: Session) -> Plan:
     settings, notes = session.settings, session.request.notes
-    if session.model is None and (format != "parquet" or settings.options.train_on) and not session.copy:
-        raise UsageError("Token ids need a tokenizer. Add --model, or Megatron's --tokenizer-type with its files.")
-    if session.model is None and format != "parquet":
-        raise UsageError(" ".join(["Token ids need a tokenizer.", *(notes[-1:] or ["Add --model."])]))
+    if session.model is None and (format != "parquet" or "train_on" in settings.given):
+        way = notes[-1] if session.copy and notes else "Add --model, or --tokenizer-type with its files."
+        raise UsageError(f"Token ids need a tokenizer. {way}")
     is_text = _is_text(options, format, session)
     train_on = settings.options.train_on or ("last" if options.handler or settings.trainer.mask_prompt else "assistant")
     handler: Handler | None = None

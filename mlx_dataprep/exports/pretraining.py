@@ -1,6 +1,7 @@
 """Plain text: one row is one document for each key."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,16 @@ class TextHandler:
     language: str | None = None  # None: a document is one sequence
     keep_space: bool = False
 
+    @cached_property
+    def _is_plain(self) -> bool:
+        """The usual case, which is worth a short cut."""
+        return len(self.keys) == 1 and not self.language
+
     def read(self, record: Any) -> tuple[Texts, list[Fault]]:
+        if self._is_plain and type(record) is dict:
+            text = record.get(self.keys[0])
+            if type(text) is str and text and not text.isspace():
+                return [[text]], []
         record = {"text": record} if isinstance(record, str) else record
         if not isinstance(record, dict):
             raise Unconvertible(f"The row is {noun(record)}, not an object.")

@@ -9,11 +9,11 @@ import numpy as np
 
 from mlx_dataprep.errors import SourceError, UsageError
 from mlx_dataprep.exports.bins import check_bin, read_bin
-from mlx_dataprep.exports.documents import INPUT_IDS, LABELS, MASKED, BadIndex, Numbers, Written
+from mlx_dataprep.exports.documents import ATTENTION_MASK, INPUT_IDS, LABELS, MASKED, BadIndex, Numbers, Written
 from mlx_dataprep.exports.megatron import Indexed, check_megatron, index_name
 from mlx_dataprep.exports.options import Format
 from mlx_dataprep.exports.parquet import read_parquet
-from mlx_dataprep.exports.place import Place, find_places, one_place
+from mlx_dataprep.exports.place import Place, find_places
 from mlx_dataprep.exports.vocabulary import TOKENIZER_FILE, as_model
 from mlx_dataprep.findings import Fault, plural
 from mlx_dataprep.frozen.manifest import MANIFEST, BadManifest, parse, read_small
@@ -48,9 +48,13 @@ class _Contents:
         return found
 
     def _has_roles(self, written: Written) -> bool:
-        labelled = {INPUT_IDS, "attention_mask", LABELS} if written.trained is not None else set()
+        labelled = {INPUT_IDS, ATTENTION_MASK, LABELS} if written.trained is not None else set()
         roles = {"bin": {"ids", "bounds"}, "megatron": labelled, "parquet": {"rows"}}[self.format]
         return roles <= set(written.files) and bool(self.dtype or self.format == "parquet")
+
+    def split_of(self, name: str) -> str | None:
+        names = {name, f"{name.removesuffix('.idx')}.bin"}
+        return next((split for split, written in self.splits.items() if names & set(written.files.values())), None)
 
     def check(self, folder: Path, written: Written) -> None:
         if self.format != "parquet":
@@ -95,13 +99,17 @@ class Sequence:
 class Export:
     place: Place
     manifest: Json
+    named: str = ""  # the file or dataset that the user named, which tells the split
 
     @classmethod
     def at(cls, path: Path) -> "Export | None":
         """None for any other data."""
-        place = one_place(path)
-        if place is None:
+        places = [] if (path / "train.jsonl").exists() else find_places(path)
+        if not places:
             return None
+        if len(places) > 1:
+            raise SourceError(f"{path} holds several exports. Name one of {', '.join(map(str, places))}.")
+        (place,) = places
         name = place.folder / (place.prefix + MANIFEST)
         try:
             manifest = parse(read_small(name))
@@ -109,13 +117,14 @@ class Export:
             if place.prefix:
                 raise SourceError(f"The manifest {name} {error}. Export the data again.") from None
             return None
-        return cls(place, manifest) if manifest["kind"] == "export" else None
+        return cls(place, manifest, "" if path.is_dir() else path.name) if manifest["kind"] == "export" else None
 
     def document(self, split: str, line: int) -> list[Sequence] | Json:
         """Its sequences, or the row of a parquet file that holds no ids. `line` counts from 1."""
         try:
             contents = _Contents.of(self.manifest)
-            if (written := contents.splits.get("valid" if split == "val" else split)) is None:
+            split = contents.split_of(self.named) or ("valid" if split == "val" else split)
+            if (written := contents.splits.get(split)) is None:
                 raise UsageError(f"{self.place} has no {split} split, only {', '.join(contents.splits)}.")
             if line > written.documents:
                 raise UsageError(f"The {split} split has {plural(written.documents, 'document')}. Lower --line.")

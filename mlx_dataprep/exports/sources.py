@@ -40,6 +40,8 @@ def open_session(options: SourceOptions, settings: Settings, scratch: Path, prog
         request.specs = [spec for path in paths for spec in _specs(path, options, settings, request.notes, progress)]
     if all(spec.into != "train" for spec in request.specs):
         request.specs = [replace(spec, into="train") for spec in request.specs]
+    if len(paths) > 1 and all(spec.into == "train" for spec in request.specs):
+        request.notes.append("The sources are merged into train. To hold one out, put valid or test in its name.")
     if options.streaming:
         request.specs = list(map(_streamed, request.specs))
     request.specs.sort(key=lambda spec: SPLITS.index(spec.into))

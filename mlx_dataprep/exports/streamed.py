@@ -63,11 +63,11 @@ class Stream:
             pool.start(
                 type(self._encoder.handler).__module__, "mlx_dataprep.pipeline.engines", "mlx_dataprep.model.fast"
             )
-            self._session.progress.start("Loading the tokenizer")
-            with ThreadPoolExecutor(1) as hashing:
-                surveyed = hashing.submit(self.feed.survey)
-                tokenizers.reference  # noqa: B018
-                surveyed.result()
+            with ThreadPoolExecutor(1) as background:
+                loading = background.submit(lambda: tokenizers.reference)
+                self.feed.survey()
+                self._session.progress.start("Loading the tokenizer")
+                loading.result()
             splits, engine = tokenizers.attempt(
                 self._options.engine, size, lambda name: self._attempt(draft, tokenizers, name, pool)
             )
@@ -114,7 +114,8 @@ class Stream:
                 self._judge(faults, left_out, chunk.split)
             before += result.lines
             if not self._checked:
-                self._outcome.rows += len(chunk.bad) + (result.lines if block else len(chunk.places))
+                blanks = sum(remark.faults[0].rule == "blank-line" for remark in result.remarks)
+                self._outcome.rows += len(chunk.bad) + (result.lines - blanks if block else len(chunk.places))
             yield chunk.split, result.batch
 
     def _judge(self, faults: list[Fault], left_out: bytes | Iterable[bytes] | None, split: str) -> None:
