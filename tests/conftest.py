@@ -1,3 +1,5 @@
+from functools import cache
+
 import pytest
 from support import build_model
 
@@ -13,3 +15,15 @@ def _isolated(tmp_path, tmp_path_factory, monkeypatch):
 def model(tmp_path_factory):
     """A tiny model with a sound template. It has two layers, so pass --num-layers 2."""
     return build_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def model_with(tmp_path_factory):
+    """Builds, once, a tiny model around a template of tests/templates."""
+
+    @cache
+    def build(template, **options):
+        stops = ("<|user|>",) if template == "no-stop" else ("<|close|>",)
+        return build_model(tmp_path_factory.mktemp("model"), template, stops=stops, **options)
+
+    return build

@@ -144,3 +144,38 @@ def build_model(folder, template="plain", *, stops=("<|close|>",), plain_tokens=
     weights = tree_flatten(llama.Model(llama.ModelArgs.from_dict(config)).parameters())
     mx.save_safetensors(str(folder / "model.safetensors"), dict(weights))
     return folder
+
+
+CALL = {"id": "c1", "type": "function", "function": {"name": "tide", "arguments": {"port": "Bergen", "days": 2}}}
+TOOLS = [{"type": "function", "function": {"name": "tide", "description": "High water times", "parameters": {}}}]
+
+
+def calling(arguments=None, **extra):
+    """A row in which the assistant calls a tool, gets its result, and answers."""
+    call = CALL if arguments is None else CALL | {"function": {"name": "tide", "arguments": arguments}}
+    result = {"role": "tool", "tool_call_id": "c1", "content": "06:10"}
+    return {
+        "messages": [user("When?"), assistant("", tool_calls=[call]), result, assistant("Soon.")],
+        "tools": TOOLS,
+    } | extra
+
+
+def found(report, severity=None):
+    """The findings about single rows, as (rule, line)."""
+    return [(each.rule, each.line) for each in report.findings if each.line and severity in (None, each.severity)]
+
+
+def with_model(folder, **settings):
+    """Settings under which a tiny model raises no finding of its own."""
+    return {"model": folder, "num_layers": 2, "batch_size": 1} | settings
+
+
+def trainer_view(model, path, mask_prompt=False):
+    """Each row's ids and offset, from mlx-lm's own loader and dataset classes."""
+    from types import SimpleNamespace
+
+    from mlx_lm.tuner.datasets import load_local_dataset
+    from mlx_lm.utils import load_tokenizer
+
+    dataset = load_local_dataset(Path(path), load_tokenizer(str(model)), SimpleNamespace(mask_prompt=mask_prompt))[0]
+    return [dataset.process(dataset[index]) for index in range(len(dataset))]

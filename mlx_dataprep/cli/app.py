@@ -65,6 +65,9 @@ def _without_flags(command: object) -> Callable[[], None]:
 
 
 def main() -> None:
+    # In the C locale, Python may take file names for ASCII, and could then neither print nor store the others.
+    if sys.getfilesystemencoding() == "ascii":
+        os.execve(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
@@ -74,9 +77,6 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         build_app(sys.argv[1] if len(sys.argv) > 1 else None)(prog_name="mlx-dataprep")
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(128 + signal.SIGPIPE)
     except (DataprepError, OSError, MemoryError) as error:
         console.progress.note(f"error: {_describe(error)}")
         sys.exit(console.COULD_NOT_RUN)

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import time
+from typing import TextIO
 
 from mlx_dataprep.findings import size_text
 from mlx_dataprep.progress import Progress
@@ -23,8 +24,7 @@ def say(text: str = "") -> None:
 
 def show(text: str) -> None:
     """A result that a report has already made safe, and perhaps coloured."""
-    sys.stdout.write(text + "\n")
-    sys.stdout.flush()
+    _write(sys.stdout, text + "\n")
 
 
 def say_json(value: object) -> None:
@@ -32,8 +32,16 @@ def say_json(value: object) -> None:
 
 
 def note(text: str) -> None:
-    sys.stderr.write(printable(text) + "\n")
-    sys.stderr.flush()
+    _write(sys.stderr, printable(text) + "\n")
+
+
+def _write(stream: TextIO, text: str) -> None:
+    """A reader that has left, such as `head`, stops the output but changes neither the work nor the exit status."""
+    try:
+        stream.write(text)
+        stream.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 class StderrProgress(Progress):
@@ -69,8 +77,7 @@ class StderrProgress(Progress):
         note(message)
 
     def _draw(self, text: str) -> None:
-        sys.stderr.write(f"\r\x1b[K{printable(text)}" if self._live else printable(text) + "\n")
-        sys.stderr.flush()
+        _write(sys.stderr, f"\r\x1b[K{printable(text)}" if self._live else printable(text) + "\n")
         self._drawn = self._live
 
 

@@ -4,6 +4,7 @@ import json
 import re
 from array import array
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 from mlx_dataprep.model.engine import Batch, any_of
@@ -18,10 +19,15 @@ def _fastokens(path: Path) -> Encoder:
     source, unprefixed = _without_metaspace(source) if '"Metaspace"' in source else (source, None)
     tokenizer = fastokens.Tokenizer.from_json_str(source)
 
+    slower = cache(lambda: _tokenizers(path))
+
     def encode(texts: list[str]) -> Batch:
-        if unprefixed:
-            texts = [text if unprefixed.match(text) else f" {text}" for text in texts]
-        ids, bounds = tokenizer.encode_batch_flat(texts)
+        given = [text if unprefixed.match(text) else f" {text}" for text in texts] if unprefixed else texts
+        try:
+            ids, bounds = tokenizer.encode_batch_flat(given)
+        except ValueError:
+            # It refuses a byte that the vocabulary lacks. One such text need not cost the whole run its speed.
+            return slower()(texts) if len(texts) == 1 else Batch.of(encode([text]).ids for text in texts)
         return Batch(array("I", ids), array("Q", bounds).tolist())
 
     return encode

@@ -152,8 +152,10 @@ def _explain(name: str, revision: str | None, error: BaseException) -> str:
 
     cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
     status = getattr(getattr(cause, "response", None), "status_code", None)
-    if isinstance(cause, errors.GatedRepoError) or status == 403:
+    if isinstance(cause, errors.GatedRepoError):
         return f"{name} is gated. Accept its terms on its Hub page, then run 'hf auth login'."
+    if status == 403:
+        return f"{name} is refused (403). If it is gated, accept its terms and 'hf auth login'; or a proxy blocks it."
     if isinstance(cause, errors.RevisionNotFoundError):
         return f"{name} has no revision {revision!r}. Check --revision."
     if isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (401, 404):

@@ -18,6 +18,7 @@ from mlx_dataprep.errors import OutputError
 _WAYS_FORWARD = {
     errno.ENOSPC: "Free some space or choose another disk.",
     errno.EDQUOT: "Free some space or choose another disk.",
+    errno.EPIPE: "Its reader stopped early.",
     errno.EFBIG: "Choose a disk that allows larger files.",
 }
 
@@ -27,8 +28,6 @@ def writing(target: Path) -> Iterator[None]:
     """Turn the system's refusal into a message that names the target."""
     try:
         yield
-    except BrokenPipeError:
-        raise
     except OSError as error:
         advice = _WAYS_FORWARD.get(error.errno or 0, "Choose a place that you can write to.")
         raise OutputError(f"Cannot write {target}: {error.strerror or error}. {advice}") from None

@@ -1,13 +1,10 @@
 """The real `datasets` and `huggingface_hub`, against local folders and a Hub on the loopback address."""
 
-import hashlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import pytest
+from hub_server import COMMIT, loopback_hub
 from support import chats, cli, read_jsonl, write_data, write_jsonl
 
 from mlx_dataprep.errors import SourceError
@@ -19,45 +16,13 @@ from mlx_dataprep.settings.options import Options
 from mlx_dataprep.sources.hub import hub_specs, is_hub_name
 from mlx_dataprep.sources.rows import open_source
 
-COMMIT = "c0ffee" + "0" * 34
 DATA = "".join(json.dumps(row) + "\n" for row in chats(3)).encode()
-
-
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        path, status, headers = urlsplit(self.path).path, self.server.status, {"X-Repo-Commit": COMMIT}
-        self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        if status is None:
-            self.server.released.wait()
-            return
-        file = {"type": "file", "path": "train.jsonl", "size": len(DATA), "oid": hashlib.sha1(DATA).hexdigest()}
-        body = json.dumps({"id": "org/set", "sha": COMMIT}).encode()
-        if path.endswith((f"/tree/{COMMIT}", f"/paths-info/{COMMIT}")):
-            body = json.dumps([file]).encode()
-        elif path.endswith("/train.jsonl") and "/resolve/" in path:
-            body, headers["ETag"] = DATA, file["oid"]
-        elif "/resolve/" in path or "/tree/" in path:
-            status, headers["X-Error-Code"] = 404, "EntryNotFound"
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        self.wfile.write(b"" if self.command == "HEAD" else body)
-
-    do_HEAD = do_POST = do_GET
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture
 def hub():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.status, server.released, server.url = 200, threading.Event(), f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with loopback_hub({"train.jsonl": DATA}) as server:
         yield server
-        server.released.set()
-        server.shutdown()
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,124 @@
+"""The Tokens and Mask rules, on one small template for each trap, with both engines."""
+
+from pathlib import Path
+
+import pytest
+from support import assistant, calling, chat, chats, found, system, user, with_model, words, write_jsonl
+
+from mlx_dataprep import check
+
+PLAIN = chat("Name a tree.", "A birch.")
+SYSTEM = {"messages": [system("Be a forester today."), *PLAIN["messages"]]}
+THOUGHT = chat("Name a tree.", "<think>\nHm.\n</think>\n\nA birch.")
+EARLIER_THOUGHT = chat("Hi.", "<think>Hm.</think>Hello.", "Name a tree.", "A birch.")
+AS_TEXT = calling('{"port": "Bergen"}')
+
+# The template, a row, its errors, and its warnings.
+CASES = [
+    ("plain", PLAIN, [], []),
+    ("plain", THOUGHT, [], []),
+    ("plain", chat("assistant", "assistant"), [], []),
+    ("plain", chat(" \n padded \n", "\n你好🙂 "), [], []),
+    ("plain", calling(), [], ["untrained-turns"]),
+    ("plain", AS_TEXT, [], ["untrained-turns"]),
+    ("plain", calling({"json": '{"json": "x"}'}), [], ["untrained-turns"]),
+    ("plain", chat("a", "b<|close|>c"), ["special-token-in-content"], []),
+    ("plain", calling({"port": "<|open|>"}), ["special-token-in-content"], ["untrained-turns"]),
+    ("plain", {"messages": [user("a"), assistant("b", reasoning_content="Hm.")]}, ["content-dropped"], []),
+    ("plain", chat("a", words(300)), ["too-long"], []),
+    ("plain", chat(words(300), "b"), ["too-long", "no-trained-tokens"], []),
+    ("opens-thinking", chat("Name a tree.", words(20)), ["answer-masked"], []),
+    ("opens-thinking", chat(words(20), words(20)), ["answer-masked"], []),
+    ("opens-thinking", THOUGHT, [], []),
+    ("merges-newlines", chat(" Name a tree.\n", "\nA birch. "), [], ["prompt-mismatch"]),
+    ("no-stop", PLAIN, ["no-stop-token"], []),
+    ("no-control-tokens", PLAIN, [], []),
+    ("drops-system", SYSTEM, ["content-dropped"], []),
+    ("drops-system", {"messages": [system("tree"), user("tree"), assistant("tree")]}, ["content-dropped"], []),
+    ("drops-system", calling(), ["content-dropped"], ["untrained-turns"]),
+    ("refuses-system", SYSTEM, ["template-error"], []),
+    ("strips-reasoning", PLAIN, [], []),
+    ("strips-reasoning", THOUGHT, [], []),
+    ("strips-reasoning", EARLIER_THOUGHT, [], ["content-dropped", "untrained-turns"]),
+    ("late-system", SYSTEM, ["prompt-trained"], []),
+    ("encodes-arguments", calling(), [], ["untrained-turns"]),
+    ("encodes-arguments", AS_TEXT, ["arguments-double-encoded"], ["untrained-turns"]),
+    ("joins-arguments", calling(), ["template-error"], []),
+    ("prints-date", PLAIN, [], ["template-date"]),
+    ("cuts-text", PLAIN, [], []),
+    ("cuts-text", chat("x" * 40, "b"), [], []),
+    ("cuts-text", chat(words(20), "b"), ["content-dropped"], []),
+]
+
+
+def check_rows(model, rows, **settings):
+    defaults = {"mask_prompt": True, "max_seq_length": 256}
+    return check(write_jsonl(Path("train.jsonl"), rows), **with_model(model, **defaults | settings))
+
+
+@pytest.mark.parametrize("engine", ["reference", "fast"])
+@pytest.mark.parametrize("template", sorted({case[0] for case in CASES}))
+def test_each_trap(model_with, template, engine):
+    cases = [case[1:] for case in CASES if case[0] == template]
+    # Twice, since the fast engine reuses the verdict on a row for the next of its shape.
+    report = check_rows(model_with(template), [row for row, _, _ in cases] * 2, engine=engine, allow="duplicate")
+    assert report.engine == ("fastokens" if engine == "fast" else "reference")
+    for line, (_, errors, warnings) in enumerate(cases * 2, 1):
+        own = [each for each in report.findings if each.line == line and each.rule != "duplicate"]
+        seen = [[each.rule for each in own if each.severity == severity] for severity in ("error", "warning")]
+        assert seen == [errors, warnings], line
+
+
+@pytest.mark.parametrize(
+    ("template", "row", "form"), [("encodes-arguments", AS_TEXT, "object"), ("joins-arguments", calling(), "string")]
+)
+def test_the_hint_names_the_form_of_arguments_that_works(model_with, template, row, form):
+    report = check_rows(model_with(template), [row])
+    assert f"--tool-arguments {form}" in next(each.hint for each in report.findings if each.severity == "error")
+    assert check_rows(model_with(template), [row], tool_arguments=form).ok
+
+
+@pytest.mark.parametrize("template", ["opens-thinking", "no-stop"])
+def test_the_hinted_exact_mask_passes(model_with, template):
+    assert "--train-on" in check_rows(model_with(template), [chat("a", words(20))]).findings[0].hint
+    assert check_rows(model_with(template), [chat("a", words(20))], train_on="last").ok
+
+
+def test_a_template_error_quotes_no_conversation(model_with):
+    finding = check_rows(model_with("refuses-system"), [SYSTEM]).findings[0]
+    assert "No system role" in finding.message
+    assert "forester" not in finding.message
+    assert "first user message" in finding.hint
+
+
+def test_a_model_without_a_template_takes_only_text(model_with):
+    assert check_rows(model_with(None), chats(2)).errors == {"no-template": 1}
+    assert check_rows(model_with(None), [{"text": "a"}], mask_prompt=False).ok
+    assert check_rows(model_with(None), [{"text": "a"}]).errors == {"invalid-setting": 1}
+
+
+def test_text_rows(model_with):
+    rows = [{"text": "<|bos|>birch"}, {"text": "birch<|eos|>"}, {"text": "a<|close|>b"}]
+    report = check_rows(model_with("plain", add_bos=True), rows, mask_prompt=False)
+    assert found(report, "error") == [("double-bos", 1)]
+    assert found(report, "warning") == [("special-token-in-content", 1), ("special-token-in-content", 3)]
+
+
+def test_role_tokens_count_as_control_tokens_even_when_not_marked_special(model_with):
+    template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<|close|>{% endfor %}"
+    model = model_with(template, plain_tokens=("<user>", "<assistant>", "<b>", "<think>", "</think>"))
+    report = check_rows(model, [chat("a <user>", "b"), chat("a <b>", "<think>x</think>b")])
+    assert found(report) == [("special-token-in-content", 1)]
+
+
+def test_beyond_the_context(model_with):
+    report = check_rows(model_with("plain", max_position_embeddings=64), [chat("a", words(80)), PLAIN])
+    assert found(report) == [("exceeds-context", 1)]
+
+
+def test_both_sides_of_a_pair_are_measured(model):
+    rows = [
+        {"prompt": "a", "chosen": words(290), "rejected": words(300, 1)},
+        {"prompt": "b", "chosen": "c", "rejected": "<|open|>"},
+    ]
+    assert found(check_rows(model, rows), "error") == [("too-long", 1), ("special-token-in-content", 2)]
