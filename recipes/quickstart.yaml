@@ -1,5 +1,4 @@
 # A real fine-tune that is short enough for a CPU. scripts/quickstart.sh runs it.
-# On a Mac, add --epochs 5 and the model learns to answer as Pip.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: mlx_dataprep/starter/data
 adapter_path: adapters/quickstart
@@ -7,10 +6,9 @@ mask_prompt: true
 max_seq_length: 512
 batch_size: 1
 num_layers: 2
-learning_rate: 3e-4
-iters: 4
-steps_per_report: 1
-val_batches: 1
+learning_rate: 1e-3
+steps_per_report: 4
 
 dataprep:
+  epochs: 1
   overwrite: true

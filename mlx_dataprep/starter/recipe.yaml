@@ -7,12 +7,9 @@ mask_prompt: true
 max_seq_length: 512
 batch_size: 1
 num_layers: 2
-learning_rate: 3e-4
-
-# Just enough to see it work, even on a CPU. To teach the model the sample, add --epochs 5.
-iters: 4
-steps_per_report: 1
-val_batches: 1
+learning_rate: 1e-3  # high, for a sample this small; 1e-5 is usual
+steps_per_report: 4
 
 dataprep:
+  epochs: 1
   overflow: error  # or drop, truncate, split
