@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlx_dataprep.errors import UsageError
-from mlx_dataprep.findings import Fault
+from mlx_dataprep.findings import Fault, plural
 from mlx_dataprep.model.files import ModelFiles, resolve_model
 from mlx_dataprep.pipeline import summary
 from mlx_dataprep.pipeline.engines import Tokenizers
@@ -98,7 +98,7 @@ def run_check(
             faults, plan = _preflight(table, selection, settings, model, purpose, cache)
             tally.add(faults)
 
-        limit = contract.limit if model else None
+        limit, changes = contract.limit if model else None, summary.changes(table, selection)
         report = Report(
             ok=not tally.errors,
             findings=tally.findings,
@@ -115,10 +115,10 @@ def run_check(
             engine=engine.name if engine else None,
             fallbacks=engine.fallbacks if engine else [],
             rows_checked=selection.rows,
-            changes=summary.changes(table, selection),
+            changes=changes,
             dropped=summary.dropped(table, waivers.drop),
             sources=summary.source_shares(table, selection.splits.get("train", np.empty(0, int)), bool(model)),
-            notes=[*request.notes, *_conversion_notes(inputs)],
+            notes=[*request.notes, *_notes(inputs, changes)],
         )
         progress.finish()
         if plan and plan.iters:
@@ -160,7 +160,9 @@ def _preflight(
     return result.faults, result.plan
 
 
-def _conversion_notes(inputs: list[Input]) -> Iterator[str]:
+def _notes(inputs: list[Input], changes: dict[str, int]) -> Iterator[str]:
+    if count := changes.get("stop_token_added"):
+        yield f"The template ends the last answer with no stop token, so one is added to {plural(count, 'row')}."
     for each in inputs:
         if each.staged and each.staged.type:
             left_out = f", leaving out {', '.join(each.staged.left_out)}" if each.staged.left_out else ""

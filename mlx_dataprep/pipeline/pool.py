@@ -51,6 +51,7 @@ class _Worker:
             self._task = task
             failed, value = pickle.load(replies)
         except (OSError, EOFError, ValueError, pickle.UnpicklingError):
+            self.process.kill()
             status = self.process.wait()
             raise DataprepError(
                 f"A worker process died (status {status}), perhaps for lack of memory. Try again with --workers 1."

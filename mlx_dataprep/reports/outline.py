@@ -22,7 +22,6 @@ _CHANGES = {
     "split": "{split} split into {split_into}",
     "expanded": "{expanded} expanded into {expanded_into}, one for each turn",
     "arguments_rewritten": "{arguments_rewritten} with tool arguments rewritten",
-    "stop_token_added": "{stop_token_added} with a stop token added",
     "repeated": "{repeated} added by weights",
     "rejected": "{rejected} left out",
 }

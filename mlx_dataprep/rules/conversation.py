@@ -1,5 +1,6 @@
 """Shape rules for a list of messages: types, roles, order, content and training marks."""
 
+import re
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -16,6 +17,7 @@ _FOREIGN_ROLES = ("human", "gpt", "bot", "model", "function", "function_call", "
 _FIELDS = {"role", "content", "name", "tool_calls", "tool_call_id", "weight", *REASONING_KEYS}
 _FOREIGN_MARKS = ("loss_weight", "train", "training", "loss")
 _TYPE_NAMES = {dict: "an object", list: "a list", str: "text", bool: "true or false", type(None): "null"}
+_WRITTEN_CALL = re.compile(r'(?:tool|function)[_ ▁]?call|<function|"(?:arguments|parameters)"|^Action:', re.I | re.M)
 _CONVERT = "Add --type auto to convert it on the way."
 
 
@@ -93,7 +95,7 @@ def _order_faults(messages: list[Message], strict: bool) -> Iterator[Fault]:
 
 def _calls(message: Message) -> bool:
     """Some data has the call written out in the text, in the template's own markup."""
-    return bool(message.get("tool_calls")) or "call" in (message.get("content") or "").lower()
+    return bool(message.get("tool_calls")) or bool(_WRITTEN_CALL.search(message.get("content") or ""))
 
 
 def _content_faults(messages: list[Message], strict: bool) -> Iterator[Fault]:

@@ -7,7 +7,7 @@ mask_prompt: true
 max_seq_length: 512
 batch_size: 1
 num_layers: 2
-learning_rate: 1e-3  # high, for a sample this small; 1e-5 is usual
+learning_rate: 2e-4
 steps_per_report: 4
 
 dataprep:

@@ -49,7 +49,7 @@ ERRORS = [
     ("role-order", row(Q, user("And?"), A)),
     ("role-order", row(system("Be."), A)),
     ("role-order", row(Q, A, system("Be."), Q, A)),
-    ("role-order", row(Q, A, {"role": "tool", "content": "1"}, A)),
+    ("role-order", row(Q, assistant("I recall."), {"role": "tool", "content": "1"}, A)),
     ("no-final-answer", row(Q, A, user("And?"))),
     ("empty-content", row(Q, assistant(None))),
     ("empty-content", row(user("\u3000\n"), A)),
@@ -69,6 +69,7 @@ WARNINGS = [
     ("mojibake", chat("Why?", "caf\ufffd")),
 ]
 SOUND = [
+    row(Q, assistant("<tool_call>tide</tool_call>"), {"role": "tool", "content": ""}, A),
     calling(),
     calling('{"port": "Bergen"}'),
     row(Q, {"role": "assistant", "tool_calls": [CALL]}, tools=TOOLS),

@@ -81,7 +81,9 @@ def test_the_hint_names_the_form_of_arguments_that_works(model_with, template, r
 @pytest.mark.parametrize("template", ["opens-thinking", "no-stop"])
 def test_the_hinted_exact_mask_passes(model_with, template):
     assert "--train-on" in check_rows(model_with(template), [chat("a", words(20))]).findings[0].hint
-    assert check_rows(model_with(template), [chat("a", words(20))], train_on="last").ok
+    report = check_rows(model_with(template), [chat("a", words(20))], train_on="last")
+    assert report.ok
+    assert ("one is added to 1 row" in "".join(report.notes)) == (template == "no-stop")
 
 
 def test_a_template_error_quotes_no_conversation(model_with):
