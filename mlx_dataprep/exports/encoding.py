@@ -122,10 +122,10 @@ def _parsed(line: bytes) -> tuple[Any, list[Fault]]:
     except BadJson as error:
         if error.fault.rule not in ("duplicate-key", "nonstandard-constant"):
             raise
-        # These two can be allowed, so the row is read on.
-        try:
-            return parse_json(json.dumps(json.loads(line, parse_constant=lambda _: None, parse_float=str))), [
-                error.fault
-            ]
-        except (json.JSONDecodeError, RecursionError):
-            raise BadJson(Fault("invalid-json", "Not valid JSON, further on in the line.")) from None
+        fault = error.fault
+    # These two can be allowed, so the row is read on.
+    try:
+        lenient = json.dumps(json.loads(line, parse_constant=lambda _: None, parse_float=lambda _: 0.0))
+    except (ValueError, RecursionError):
+        raise BadJson(Fault("invalid-json", "Not valid JSON, further on in the line.")) from None
+    return parse_json(lenient), [fault]

@@ -9,6 +9,7 @@ from mlx_dataprep.exports.documents import INPUT_IDS, Documents
 from mlx_dataprep.exports.encoding import EMPTY, Tokenized, witnesses
 from mlx_dataprep.findings import Fault
 from mlx_dataprep.formats.conversations import history, transcript
+from mlx_dataprep.formats.detect import looks_like
 from mlx_dataprep.formats.fields import Fields, Reading, Unconvertible, noun
 from mlx_dataprep.model.engine import Engine
 from mlx_dataprep.model.rendering import shared_length
@@ -40,8 +41,8 @@ class InstructionHandler:
     def read(self, record: Any) -> tuple[Prompt, list[Fault]]:
         if not isinstance(record, dict):
             raise Unconvertible(f"The row is {noun(record)}, not an object.")
-        is_native = "instruction" not in record and ("messages" in record or "completion" in record)
-        messages, faults = _chat(record) if is_native else self._alpaca(Fields(record, Reading()))
+        is_other = "instruction" not in record and looks_like(record) not in (None, "text", "alpaca", "belle")
+        messages, faults = _chat(record) if is_other else self._alpaca(Fields(record, Reading()))
         return self._rendered(messages), faults
 
     def _alpaca(self, fields: Fields) -> tuple[list[Message], list[Fault]]:

@@ -141,14 +141,14 @@ class _Export:
             "splits": {split: asdict(written) for split, written in splits.items()},
             **body,
             "model": model,
-            "settings": self._token_settings(splits["train"]),
+            "settings": self._token_settings(any(each.trained is not None for each in splits.values())),
             "policies": {"split": describe_split(settings), "overflow": settings.options.overflow},
             "waivers": {name: sorted(set(settings.value(name))) for name in ("allow", "drop")},
             "dropped": dict(sorted(self._outcome.dropped.items())),
         }
         return seal(draft, "export", manifest, self._prefix)
 
-    def _token_settings(self, train: Written) -> Json:
+    def _token_settings(self, has_labels: bool) -> Json:
         handler, settings = self._plan.handler, self._session.settings
         train_on = handler.train_on if isinstance(handler, InstructionHandler) else settings.options.train_on
         text = handler if isinstance(handler, TextHandler) else None
@@ -158,6 +158,6 @@ class _Export:
             "sentences": text and text.language and {"lang": text.language, "keep_newlines": text.keep_space},
             "append_eod": self._layout.format == "bin"
             or (self._layout.format == "megatron" and self._layout.append_eod),
-            "train_on": None if train.trained is None else train_on,
+            "train_on": train_on if has_labels else None,
             "max_seq_length": limit if (limit := settings.trainer.max_seq_length) < NO_LIMIT else None,
         }

@@ -3,7 +3,6 @@
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
@@ -30,6 +29,7 @@ from mlx_dataprep.sources.files import find_files
 from mlx_dataprep.sources.hub import needs_datasets
 
 _BYTES_PER_WORKER = 2**21
+_MOST_BY_DEFAULT = 4  # each holds a tokenizer, and more would take over a gigabyte together
 
 
 def local_files(session: Session) -> list[str]:
@@ -58,16 +58,14 @@ class Stream:
         size = sum(map(os.path.getsize, filter(os.path.isfile, self._files)))
         if any(map(needs_datasets, self._session.request.specs)):
             size = max(size, 2**30)
-        workers = min(self._options.workers or default_workers(), os.cpu_count() or 1, size // _BYTES_PER_WORKER)
-        with Pool(workers) as pool:
+        wanted = self._options.workers or min(default_workers(), _MOST_BY_DEFAULT)
+        # Command lines written for a server ask for dozens.
+        with Pool(min(wanted, os.cpu_count() or 1, size // _BYTES_PER_WORKER)) as pool:
             pool.start(
                 type(self._encoder.handler).__module__, "mlx_dataprep.pipeline.engines", "mlx_dataprep.model.fast"
             )
-            with ThreadPoolExecutor(1) as background:
-                loading = background.submit(lambda: tokenizers.reference)
-                self.feed.survey()
-                self._session.progress.start("Loading the tokenizer")
-                loading.result()
+            self.feed.survey()
+            self._session.progress.start("Loading the tokenizer")
             splits, engine = tokenizers.attempt(
                 self._options.engine, size, lambda name: self._attempt(draft, tokenizers, name, pool)
             )

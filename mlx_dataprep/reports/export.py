@@ -39,7 +39,7 @@ def _remarks(outcome: Outcome) -> Iterator[str]:
 
 def _grid(manifest: Json) -> outline.Grid:
     splits = manifest["splits"]
-    counts = [name for name in ("documents", "tokens", "trained") if splits["train"][name] is not None]
+    counts = [name for name in ("documents", "tokens", "trained") if all(s[name] is not None for s in splits.values())]
     grid = [["Split", *map(str.title, counts), ""]]
     for name, split in splits.items():
         files = list(split["files"].values())

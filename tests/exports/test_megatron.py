@@ -6,7 +6,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from support import assistant, build_model, chat, chats, system, user, write_data, write_jsonl
+from hub_server import COMMIT, loopback_hub
+from support import assistant, build_model, chat, chats, cli, system, user, write_data, write_jsonl
 
 from mlx_dataprep.errors import UsageError
 
@@ -122,11 +123,23 @@ def test_a_folder_is_merged_without_its_strays_or_earlier_exports(export, model,
 
 
 def test_load_dataset_arguments(ascend, indexed, tokenizer, monkeypatch):
-    pytest.importorskip("datasets")
+    monkeypatch.setattr(pytest.importorskip("datasets").config, "HF_HUB_OFFLINE", True)
     write_jsonl(Path("other.jsonl"), [{"text": "birch"}])
     Path("params.json").write_text(json.dumps({"path": "json", "data_files": "other.jsonl", "cache_dir": "cache"}))
     ascend([{"text": "amber"}], "--hf-datasets-params", "params.json", "--streaming")
     assert indexed("out/p_text_document") == [[tokenizer.encode("birch").ids]]
+
+
+@pytest.mark.parametrize("source", [("org/set",), ("--input", "org/set", "--streaming")])
+def test_a_hub_dataset_is_read_at_its_commit(model, indexed, tokenizer, tmp_path, source):
+    pytest.importorskip("datasets")
+    with loopback_hub({"train.jsonl": b'{"text": "amber"}\n'}) as hub:
+        env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "0"}
+        env |= {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        result = cli("export", *source, "--output-prefix", "p", "--model", model, "--workers", 1, env=env)
+    assert result.returncode == 0, result.stderr
+    assert indexed("p_text_document") == [[tokenizer.encode("amber").ids]]
+    assert json.loads(Path("p_manifest.json").read_text())["sources"][0]["revision"] == COMMIT
 
 
 @pytest.mark.parametrize("output", ["birch", "see\n### Response:\nthis", "汉字"])
@@ -169,8 +182,9 @@ def test_a_custom_type_is_a_handler(ascend, labelled):
 
 def test_what_the_alpaca_prompt_cannot_hold_is_an_error(ascend):
     rows = [{"messages": [system("s"), user("q"), assistant("a", reasoning_content="r")]}, {"instruction": "i"}]
+    rows.append({"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]})
     result = ascend(rows, "--handler-name", "GeneralInstructionHandler", status=1)
-    assert result["counts"] == {"content-dropped": 1, "invalid-record": 1}
+    assert result["counts"] == {"content-dropped": 1, "invalid-record": 1, "foreign-format": 1}
 
 
 def test_chats_without_a_handler_use_the_models_template(export, model, labelled, run):

@@ -21,8 +21,9 @@ def rows_of(name):
     return parquet.read_table(name).to_pylist()
 
 
-def test_load_dataset_opens_the_folder(export, model):
+def test_load_dataset_opens_the_folder(export, model, monkeypatch):
     datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     write_data(Path("data"), train=[*chats(4), b"{"], valid=chats(2, 4))
     export("data", "--format", "parquet", "--model", model, "--out", "out", "--drop", "invalid-json")
     loaded = datasets.load_dataset("out", cache_dir="cache")
