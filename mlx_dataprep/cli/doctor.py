@@ -1,13 +1,12 @@
 """`mlx-dataprep doctor`."""
 
-from typing import Annotated
-
 import typer
 
 from mlx_dataprep.cli import console
+from mlx_dataprep.cli.arguments import AsJson
 
 
-def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False) -> None:
+def doctor(as_json: AsJson = False) -> None:
     """Say whether this machine is ready: chip, memory, disk, versions and Hub login."""
     from mlx_dataprep.preflight.readiness import machine_checks
 

@@ -9,7 +9,7 @@ from mlx_dataprep.formats.tools import tools_of
 from mlx_dataprep.records import Json, Message
 
 MESSAGES = ("messages", "conversations", "conversation", "dialog", "dialogue", "chat", "turns")
-SYSTEM = ("system", "system_prompt", "system_message")
+SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
 REQUEST = ("question", "prompt", "instruction", "query", "problem", "user", "human")
 QUESTION = (*REQUEST, "input", "inputs")  # an input is the question only where there is no other
 ANSWER = ("answer", "completion", "output", "response", "assistant", "gpt", "solution", "target", "targets")
@@ -36,7 +36,10 @@ def taking_turns(fields: Fields, texts: list[str]) -> list[Message]:
 
 
 def conversation(fields: Fields) -> Json:
-    return chat_row(fields, read_messages(fields, fields.items(*MESSAGES), "messages"))
+    messages = read_messages(fields, fields.items(*MESSAGES), "messages")
+    if messages and messages[-1]["role"] == "user" and isinstance(answer := fields.get(*ANSWER), str):
+        messages.append(marked(said("assistant", answer), fields.reading))  # it has a column of its own
+    return chat_row(fields, messages)
 
 
 def turns(fields: Fields) -> Json:
@@ -79,6 +82,11 @@ def history(fields: Fields) -> list[Message]:
 
 def is_transcript(value: Any) -> bool:
     return isinstance(value, str) and value.lstrip().startswith("Human:") and "Assistant:" in value
+
+
+def is_open_transcript(value: Any) -> bool:
+    """A conversation so far, which ends where the assistant is to speak."""
+    return is_transcript(value) and value.rstrip().endswith("Assistant:")
 
 
 def transcript(text: str) -> list[str]:

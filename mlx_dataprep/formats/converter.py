@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from mlx_dataprep.errors import UsageError, closest, did_you_mean, first_line
@@ -17,7 +18,7 @@ from mlx_dataprep.settings.dataset import DatasetSpec, fold
 from mlx_dataprep.sources.json_text import parse_json
 from mlx_dataprep.sources.raw import Cells
 
-_MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"')
+_MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{\s*["\'](role|content|from|value)["\']')
 _TRAINER_KEYS = ("prompt", "completion", "messages", "text", "tools", "chosen", "rejected", "label", "system")
 
 
@@ -48,6 +49,11 @@ class Converter:
         return [name for name in self._keep if name not in self._kept]
 
     def choose(self, file: str, sample: Sequence[Any]) -> None:
+        if len(sample) == 1 and _is_whole_table(sample[0]):
+            raise UsageError(
+                f"{file} holds a whole table as one object, as pandas saves it by default. Save it a row at a time:"
+                " to_json(path, orient='records', lines=True)"
+            )
         if self._spec.type == "auto" and sample:
             sample = [self._standard(row) for row in sample]
             self.type = detect_type(sample, self._spec.mapping)
@@ -109,8 +115,7 @@ class Converter:
         except Exception as error:  # the user's own code
             raise Unconvertible(f"{self.type} failed: {type(error).__name__}: {first_line(error, 80)}") from None
         several = isinstance(result, list) and all(map(looks_like, result))
-        reading = Reading(options=self._spec.options, roles=self._reading.roles, trained=self._reading.trained)
-        reading.left_out = self._reading.left_out
+        reading = replace(self._reading, mapping={}, asked=set(), found=set())
         rows = []
         for row in result if several else [result]:
             if not (name := looks_like(row)):
@@ -165,6 +170,13 @@ class Converter:
                 raise UsageError(f"{where} the type {self.type} has no field {quoted(name)}.{hint}")
 
 
+def _is_whole_table(row: Any) -> bool:
+    """Whether row numbers are the keys of this object, or of each object in it."""
+    if not (isinstance(row, dict) and row and all(isinstance(part, dict) and part for part in row.values())):
+        return False
+    return all(map(str.isdecimal, row)) or all(key.isdecimal() for part in row.values() for key in part)
+
+
 def _no_such_column(name: str, column: str, names: list[str]) -> str | None:
     if {fold(column), fold(column.partition(".")[0])} & {"", *map(fold, names)}:
         return None
@@ -213,8 +225,9 @@ def _undetected(file: str, sample: Sequence[Any], mapping: dict[str, str]) -> st
     for name, column in mapping.items():
         if complaint := _no_such_column(name, column, names):
             return f"{file}: {complaint}"
+    header = " If those are a row's cells, add a header line above them." if isinstance(sample[0], Cells) else ""
     return (
         f"{file}: found neither a conversation, nor a question with its answer, nor a text among the fields"
         f" {listed(names, 20)}. Say where they are: --map question=COLUMN --map answer=COLUMN, or --map"
-        " messages=COLUMN, or --map text=COLUMN."
+        f" messages=COLUMN, or --map text=COLUMN.{header}"
     )

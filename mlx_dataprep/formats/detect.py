@@ -1,12 +1,12 @@
 """Tells a row's type from its fields."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from mlx_dataprep.formats.conversations import ANSWER, MESSAGES, QUESTION, REQUEST
+from mlx_dataprep.formats.conversations import ANSWER, MESSAGES, QUESTION, REQUEST, is_open_transcript
 from mlx_dataprep.formats.fields import Fields, Reading, as_switch
-from mlx_dataprep.formats.instructions import is_open_transcript
 from mlx_dataprep.formats.preferences import CHOSEN, LABEL, REJECTED
 
 # A type, and the fields that give it away. The first that fits wins.
@@ -51,7 +51,7 @@ def looks_like(row: Any, mapping: dict[str, str] | None = None) -> str | None:
 def _conversation(fields: Fields) -> str | None:
     items = fields.get(*MESSAGES)
     if isinstance(items, str) and items.lstrip().startswith("[") and "{" in items[:20]:
-        return "sharegpt" if '"from"' in items[:200] else "messages"
+        return "sharegpt" if re.search("[\"']from[\"']:", items[:200]) else "messages"
     if not isinstance(items, list):
         return None
     if items and isinstance(items[0], dict):

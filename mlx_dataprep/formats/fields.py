@@ -1,8 +1,13 @@
 """Finds a type's fields in a row, whatever the user calls them, and notes which of the row's keys were read."""
 
+import ast
+import json
+import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
+from warnings import catch_warnings
 
 from mlx_dataprep.findings import Fault, quoted
 from mlx_dataprep.records import Json
@@ -10,6 +15,9 @@ from mlx_dataprep.settings.dataset import fold
 from mlx_dataprep.sources.json_text import BadJson, parse_json
 
 _NOUNS = {dict: "an object", list: "a list", str: "text", bool: "true or false", type(None): "null"}
+# NumPy prints no comma between two objects.
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|(?<=\})\s+(?=\{)""")
+_MAX_PRINTED = 2**20  # characters; Python's parser needs hundreds of bytes for each
 
 
 class Unconvertible(Exception):
@@ -119,6 +127,13 @@ class Fields:
             raise Unconvertible(f"An item of {quoted(name)} is {noun(item)}, not an object.")
         return Fields(item, self.reading, name)
 
+    def lift(self, name: str) -> None:
+        """Read the keys of this object, if it is one, as the row's own."""
+        if isinstance(inner := self.row.get(name), dict):
+            self.row = inner | self.row
+            self._used.add(name)
+            self._keys = _by_folded_name(tuple(self.row))
+
     def finish(self) -> None:
         """Note the keys that nothing has read."""
         if len(self._used) < len(self.row):
@@ -149,13 +164,26 @@ def as_text(value: Any, name: str) -> str:
 
 
 def unpacked(value: Any, name: str) -> Any:
-    """Tables and many exports hold a list or an object as its JSON text."""
+    """Tables and many exports hold a list or an object as text: as JSON or, from pandas, as Python prints it."""
     if not isinstance(value, str):
         return value
     try:
         return parse_json(value) if value.strip() else None
     except BadJson as error:
-        raise Unconvertible(f"{quoted(name)} is text, where a list or an object belongs. {error}") from None
+        if (printed := _printed_value(value)) is not None:
+            return printed
+        message = f"{quoted(name)} is text, where a list or an object belongs. {error}"
+        raise Unconvertible(message, "Write it as JSON, or name another column with --map.") from None
+
+
+def _printed_value(text: str) -> Any:
+    """Only what prints back the same is believed: Python would read NumPy's ['a' 'b'] as ['ab']."""
+    if text.lstrip().startswith(("[", "{")) and len(text) <= _MAX_PRINTED:
+        text = _STRING_OR_GAP.sub(lambda match: match[1] or ", ", text.strip())
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError), catch_warnings(action="ignore"):
+            value = parse_json(json.dumps(ast.literal_eval(text)))
+            return value if repr(value) == text else None
+    return None
 
 
 def as_list(value: Any, name: str) -> list[Any]:

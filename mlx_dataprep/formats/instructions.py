@@ -13,14 +13,14 @@ from mlx_dataprep.formats.conversations import (
     SYSTEM,
     chat_row,
     history,
-    is_transcript,
+    is_open_transcript,
     plain_text,
     taking_turns,
     transcript,
 )
 from mlx_dataprep.formats.fields import Fields, as_text
 from mlx_dataprep.formats.messages import marked, read_messages, said
-from mlx_dataprep.records import Json, Message
+from mlx_dataprep.records import REASONING_KEYS, Json, Message
 
 INPUT = ("input", "context")
 
@@ -29,15 +29,27 @@ def joined(*texts: str) -> str:
     return "\n\n".join(text for text in texts if text.strip()) or texts[0]
 
 
+def _answered(fields: Fields, messages: list[Message], system: str | None = None) -> Json:
+    """A column of reasoning is read only when it is mapped, since not every template prints it."""
+    mapped = [name for name in REASONING_KEYS if name in fields.reading.mapping]
+    if reasoning := fields.optional_text(*mapped):
+        messages[-1]["thinking" if mapped == ["thinking"] else "reasoning_content"] = reasoning
+    return chat_row(fields, history(fields) + messages, system)
+
+
 def _exchange(fields: Fields, request: str, answer: str, system: str | None = None) -> Json:
-    return chat_row(fields, history(fields) + taking_turns(fields, [request, answer]), system)
+    return _answered(fields, taking_turns(fields, [request, answer]), system)
+
+
+def _input(fields: Fields, *names: str) -> str:
+    """An empty `input` does not hide the `context` beside it."""
+    text = fields.optional_text(*names)
+    return text if text.strip() or "context" not in names else fields.optional_text("context")
 
 
 def pair(request: str, answer: str, *inputs: str) -> Callable[[Fields], Json]:
     """The type that reads exactly these fields."""
-    return lambda fields: _exchange(
-        fields, joined(fields.text(request), fields.optional_text(*inputs)), fields.text(answer)
-    )
+    return lambda fields: _exchange(fields, joined(fields.text(request), _input(fields, *inputs)), fields.text(answer))
 
 
 def alpaca(fields: Fields) -> Json:
@@ -46,14 +58,14 @@ def alpaca(fields: Fields) -> Json:
         return [own, *(name for name in others if name in fields.reading.mapping)]
 
     instruction = fields.text(*names("instruction", "prompt", "question"))
-    request = joined(instruction, fields.optional_text(*names("input", "query"), "context"))
+    request = joined(instruction, _input(fields, *names("input", "query"), "context"))
     return _exchange(fields, request, fields.text(*names("output", "response", "answer", "completion")))
 
 
 def request_text(fields: Fields) -> str:
     """The question under any of its usual names, with the input that goes with it."""
     if fields.has(*REQUEST):
-        return joined(fields.text(*REQUEST), fields.optional_text(*INPUT))
+        return joined(fields.text(*REQUEST), _input(fields, *INPUT))
     return joined(fields.text(*QUESTION), fields.optional_text("context"))
 
 
@@ -70,11 +82,11 @@ def is_messages(value: Any) -> bool:
 
 
 def question_answer(fields: Fields) -> Json:
-    asked = fields.get(*REQUEST)
+    asked = fields.get(*REQUEST) or fields.get(*QUESTION)
     prompt = side(fields, asked if is_messages(asked) else request_text(fields), "user", "prompt")
     answer = fields.need(*ANSWER)
     reply = side(fields, answer if is_messages(answer) else as_text(answer, "answer"), "assistant", "completion")
-    return chat_row(fields, history(fields) + prompt + reply)
+    return _answered(fields, prompt + reply)
 
 
 def completion(fields: Fields) -> Json:
@@ -88,10 +100,6 @@ def belle(fields: Fields) -> Json:
     if not is_open_transcript(instruction) or fields.optional_text("input").strip():
         return alpaca(fields)
     return chat_row(fields, taking_turns(fields, [*transcript(instruction)[:-1], fields.text("output").strip()]))
-
-
-def is_open_transcript(value: Any) -> bool:
-    return is_transcript(value) and value.rstrip().endswith("Assistant:")
 
 
 def self_instruct(fields: Fields) -> list[Json]:

@@ -6,6 +6,7 @@ from mlx_dataprep.formats.conversations import (
     REQUEST,
     SYSTEM,
     history,
+    is_open_transcript,
     is_transcript,
     label_of,
     taking_turns,
@@ -17,8 +18,8 @@ from mlx_dataprep.formats.instructions import formatted, request_text, side
 from mlx_dataprep.formats.tools import tools_of
 from mlx_dataprep.records import Json, Message
 
-CHOSEN = ("chosen", "chosen_messages", "chosen_response", "response_chosen")
-REJECTED = ("rejected", "rejected_messages", "rejected_response", "response_rejected")
+CHOSEN = ("chosen", "chosen_messages", "chosen_response", "response_chosen", "preferred_output")
+REJECTED = ("rejected", "rejected_messages", "rejected_response", "response_rejected", "non_preferred_output")
 LABEL = ("label", "kto_tag")
 _COMPLETION = ("completion", "output", "response", "answer")
 
@@ -41,6 +42,8 @@ def _prompt(fields: Fields) -> list[Message]:
     if "prompt" in fields.reading.mapping or value is None or (not isinstance(value, list) and fields.has(*QUESTION)):
         value = fields.get(*REQUEST)
         value = value if isinstance(value, list | dict) else request_text(fields)
+    if is_open_transcript(value) and "prompt_format" not in fields.reading.options:
+        return history(fields) + taking_turns(fields, transcript(value)[:-1])
     if isinstance(value, str):
         value = formatted(fields, "prompt_format", value, prompt=value, system=fields.optional_text(*SYSTEM))
     return history(fields) + side(fields, value, "user", "prompt")
@@ -64,6 +67,7 @@ def _row(fields: Fields, prompt: list[Message], **answers: list[Message]) -> Jso
 
 
 def preference(fields: Fields) -> Json:
+    fields.lift("input")  # OpenAI's pairs keep their messages and tools there
     prompt, chosen = _split(_answer(fields, *CHOSEN))
     other_prompt, rejected = _split(_answer(fields, *REJECTED))
     if prompt and other_prompt and prompt != other_prompt:
@@ -83,9 +87,7 @@ def ranked(fields: Fields) -> Json:
         raise Unconvertible("'answers' needs at least two items, each with a number as its rank.")
     answers.sort(key=lambda answer: answer.get("rank"))
     chosen, rejected = (side(fields, answer.text("answer"), "assistant", "answer") for answer in answers[:2])
-    text = fields.text("prompt")
-    prompt = _split(taking_turns(fields, transcript(text)))[0] if is_transcript(text) else _prompt(fields)
-    return _row(fields, prompt, chosen=chosen, rejected=rejected)
+    return _row(fields, _prompt(fields), chosen=chosen, rejected=rejected)
 
 
 def kto(fields: Fields) -> Json:

@@ -82,9 +82,8 @@ class Intake:
             rows = [Converted(raw.file, raw.line, row, json_line(row), raw.value) for row in self.converter(raw.value)]
         except Unconvertible as error:
             return [BadRow(error.fault.at(raw.file, raw.line), json_line(raw.value)[:-1])]
-        for row in rows:
-            if len(row.data) > self._limit + 1:
-                return [too_long(raw.file, raw.line, row.data, self._limit)]
+        if any(len(row.data) > self._limit + 1 for row in rows):
+            return [too_long(raw.file, raw.line, json_line(raw.value)[:-1], self._limit)]
         return rows
 
 
@@ -150,6 +149,7 @@ def stage(
                 raise SourceError(
                     f"Over {size_text(_BAD_BYTES)} of {spec.path} cannot be read, starting at"
                     f" {place(first.file, first.line)}: {first.rule}: {first.message} {first.hint}".strip()
+                    + f" To set so many rows aside, use: mlx-dataprep convert --drop {first.rule}"
                 )
     source = intake.source
     staged.files, staged.revision, staged.faults = source.files, source.revision, source.faults

@@ -7,18 +7,15 @@ from pathlib import Path
 
 from mlx_dataprep.findings import Fault, size_text
 from mlx_dataprep.model.files import ModelFiles, has_weights
-from mlx_dataprep.preflight.weights import weight_files
+from mlx_dataprep.preflight.weights import ADAPTER, ADAPTER_CONFIG, checkpoints, has_adapter, weight_files
 from mlx_dataprep.settings.merge import Settings
-
-_ADAPTER_FILES = "*adapters.safetensors"
 
 
 def adapter_faults(settings: Settings, *, launching: bool) -> Iterator[Fault]:
     trainer, options = settings.trainer, settings.options
     folder = Path(trainer.adapter_path)
     if not trainer.trains:
-        needed = ("adapters.safetensors", "adapter_config.json")
-        if trainer.adapter_path and not all(os.path.isfile(folder / name) for name in needed):
+        if trainer.adapter_path and not all(os.path.isfile(folder / name) for name in (ADAPTER, ADAPTER_CONFIG)):
             hint = "Name one with --adapter-path, or pass --adapter-path '' to test the base model."
             yield Fault("invalid-setting", f"There is no adapter to test in {folder}.", hint, soft=not launching)
         return
@@ -26,7 +23,7 @@ def adapter_faults(settings: Settings, *, launching: bool) -> Iterator[Fault]:
     if not (place.is_dir() and os.access(place, os.W_OK | os.X_OK)):
         message = f"The adapter cannot be saved in {folder}: {place} is no folder that you can write to."
         yield Fault("invalid-setting", message, "Choose another --adapter-path.", soft=not launching)
-    elif not (options.resume or options.overwrite or trainer.resume_adapter_file) and any(folder.glob(_ADAPTER_FILES)):
+    elif not (options.resume or options.overwrite or trainer.resume_adapter_file) and has_adapter(folder):
         message = f"{folder} already holds an adapter, which training would overwrite."
         hint = "Choose another --adapter-path, continue with --resume, or replace it with --overwrite."
         yield Fault("adapter-exists", message, hint, soft=not launching)
@@ -37,7 +34,8 @@ def disk_faults(
 ) -> Iterator[Fault]:
     """`settings` has --epochs applied."""
     trainer = settings.trainer
-    copies = trainer.iters // trainer.save_every + 1
+    done = max(checkpoints(Path(trainer.adapter_path)), default=0) if settings.options.resume else 0
+    copies = max(trainer.iters - done, 0) // trainer.save_every + 1
     needs = (
         (model.folder, _download_bytes(model), "the weights", "point HF_HOME at another disk"),
         (Path(settings.options.out or "frozen"), frozen_bytes, "the frozen copy", "move --out"),

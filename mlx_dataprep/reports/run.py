@@ -5,9 +5,10 @@ import shlex
 from datetime import UTC, datetime
 
 from mlx_dataprep.findings import size_text
+from mlx_dataprep.preflight.weights import ADAPTER
 from mlx_dataprep.records import Json
 from mlx_dataprep.training.commands import generate_command, program
-from mlx_dataprep.training.folder import LOG, WEIGHTS, Record, RunFolder, as_json, losses
+from mlx_dataprep.training.folder import LOG, Record, RunFolder, as_json, losses
 from mlx_dataprep.training.trial import Trial
 
 _WIDTH, _HEIGHT = 60, 10
@@ -157,7 +158,7 @@ def _what_is_left(folder: RunFolder, record: Record) -> str:
         return f"Nothing was saved, so the earlier adapter in {folder.path} is as it was."
     if not record.saved_iteration:
         return "No weights were saved."
-    kept = f"{folder.path / WEIGHTS} holds the last good weights, of iteration {record.saved_iteration:,}."
+    kept = f"{folder.path / ADAPTER} holds the last good weights, of iteration {record.saved_iteration:,}."
     return kept if record.saved_iteration >= record.settings["iters"] else f"{kept} To go on from there, add --resume."
 
 

@@ -13,7 +13,7 @@ from mlx_dataprep.findings import Fault, quoted, size_text
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.records import MAX_DEPTH
 from mlx_dataprep.sources.files import is_conversation
-from mlx_dataprep.sources.raw import BadRow, Row, json_row, too_long
+from mlx_dataprep.sources.raw import PATIENCE_BYTES, BadRow, Row, json_row, too_long
 
 # A string that is not closed ends with its line, which keeps the damage to one row.
 _STRING = rb'"(?:[^"\\\n]++|\\.?)*+"?'
@@ -25,9 +25,7 @@ _NOTE = rb'"[^"\\]*+"\s*:\s*(?:%s|[\w.+-]++)' % _STRING
 _WRAPPER = re.compile(rb'\{\s*((?:%s\s*,\s*)*+)"(?:data|rows|records|examples|items)"\s*:\s*(?=\[\s*\{)' % _NOTE)
 _CLOSING_NOTE = re.compile(_NOTE)
 _LOOKAHEAD = 2**16
-# How far past the limits a row is followed, in order to find the rows after it.
-_PATIENCE_BYTES = 32 * 2**20
-_PATIENCE_DEPTH = 200_000
+_PATIENCE_DEPTH = 200_000  # how deep a row is followed, in order to find the rows after it
 
 
 class JsonDocument:
@@ -103,7 +101,7 @@ class JsonDocument:
     def _length(self) -> int:
         while (length := self._scan()) is None:
             length = len(self._data) - self._at
-            if length > self._limit + _PATIENCE_BYTES:
+            if length > self._limit + PATIENCE_BYTES:
                 if cut := self._next_opening(length):
                     return cut
                 raise SourceError(

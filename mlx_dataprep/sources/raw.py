@@ -9,6 +9,8 @@ ENCODING_HINT = (
     "Name the file's encoding, such as --encoding gbk (Chinese) or --encoding cp1252 (Windows-1252), or save it as"
     " UTF-8."
 )
+# How far past the limit a row is still read, so that it is rejected whole and the rows after it are found.
+PATIENCE_BYTES = 32 * 2**20
 
 
 class RawRow(NamedTuple):
@@ -19,7 +21,7 @@ class RawRow(NamedTuple):
 
 class BadRow(NamedTuple):
     fault: Fault
-    raw: bytes  # the whole row, or only the start of one that is `line-too-long`
+    raw: bytes  # the whole row, or the start of one too long to hold, whose fault says so
 
 
 class Cells(dict[str, str]):
@@ -29,9 +31,11 @@ class Cells(dict[str, str]):
 Row = RawRow | BadRow
 
 
-def too_long(file: str, line: int, start: bytes, limit: int) -> BadRow:
-    fault = Fault("line-too-long", f"The row is over {size_text(limit)}.", "Shorten it, or raise --max-line-bytes.")
-    return BadRow(fault.at(file, line), start[:1024])
+def too_long(file: str, line: int, raw: bytes, limit: int) -> BadRow:
+    message = f"The row is over {size_text(limit)}."
+    if len(raw) > limit + PATIENCE_BYTES:
+        raw, message = raw[:1024], f"{message} It is too long to hold, so dropping it lists only its first KiB."
+    return BadRow(Fault("line-too-long", message, "Shorten it, or raise --max-line-bytes.").at(file, line), raw)
 
 
 def bad_encoding(file: str, line: int, raw: bytes, encoding: str) -> BadRow:

@@ -22,7 +22,7 @@ from mlx_dataprep.sources.files import (
 )
 from mlx_dataprep.sources.hub import HubDataset, needs_datasets
 from mlx_dataprep.sources.json_document import JsonDocument
-from mlx_dataprep.sources.raw import BadRow, RawRow, Row, bad_encoding, json_row, too_long
+from mlx_dataprep.sources.raw import PATIENCE_BYTES, BadRow, RawRow, Row, bad_encoding, json_row, too_long
 from mlx_dataprep.sources.tables import find_layout, read_table
 
 __all__ = ["BadRow", "RawRow", "Source", "open_source"]
@@ -88,7 +88,7 @@ class Source:
         container, encoding = text_container(name, head), codec.upper()
         if container == "json":
             return iter(JsonDocument(name, chunks, self._limit, encoding, self._progress))
-        lines = streams.split_lines(chunks, self._limit)
+        lines = streams.split_lines(chunks, self._limit + PATIENCE_BYTES + len(codecs.BOM_UTF8))
         if container != "jsonl" or (suffix(name) not in SUFFIXES and not head.lstrip().startswith((b"{", b"["))):
             layout = find_layout(head, self.spec.mapping.values(), tabs=suffix(name) != ".csv")
             # Spreadsheets save tables as .txt too, and a pipe has no name.

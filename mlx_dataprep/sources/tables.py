@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from itertools import islice
 
 from mlx_dataprep.errors import SourceError
-from mlx_dataprep.findings import Fault, plural, quoted
+from mlx_dataprep.findings import Fault, plural, quoted, size_text
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.settings.dataset import fold
-from mlx_dataprep.sources.raw import BadRow, Cells, RawRow, Row, bad_encoding, too_long
+from mlx_dataprep.sources.raw import PATIENCE_BYTES, BadRow, Cells, RawRow, Row, bad_encoding, too_long
 
 # These only help to tell a header from a title above it.
 _USUAL_COLUMNS = {
@@ -116,7 +116,7 @@ def read_table(
     titles = [line for line in islice(source, layout.above) if line.strip(b' ,;|"\t\r\n')]
     if titles:
         progress.note(f"{name}: the header is line {layout.above + 1}; left out {plural(len(titles), 'line')} above.")
-    lines = _Lines(source, limit)
+    lines = _Lines(source, limit + PATIENCE_BYTES)
     lines.first += layout.above
     header: list[str] = []
     columns: list[str] = []
@@ -149,8 +149,12 @@ def _records(name: str, lines: _Lines, layout: Layout, limit: int, encoding: str
         except StopIteration:
             return
         except _TooLong:
-            lines.keep_first()
-            yield too_long(name, lines.first, lines.raw, limit)
+            if len(lines.taken) > 1:  # nothing tells the rest of such a cell from the rows after it
+                raise SourceError(
+                    f"{name}:{lines.first}: line-too-long: a quoted cell is over {size_text(limit)}, or is never"
+                    " closed. Mend it, or raise --max-line-bytes."
+                ) from None
+            yield too_long(name, lines.first, lines.taken[0], limit)
             continue
         except csv.Error:
             lines.keep_first()
@@ -160,10 +164,13 @@ def _records(name: str, lines: _Lines, layout: Layout, limit: int, encoding: str
                 fault = Fault("invalid-record", "A quoted cell is not closed, or text follows it.", _QUOTING_HINT)
                 yield BadRow(fault.at(name, lines.first), lines.raw)
                 continue
+        if len(raw := lines.raw) > limit:
+            yield too_long(name, lines.first, raw, limit)
+            continue
         try:
-            lines.raw.decode()
+            raw.decode()
         except UnicodeDecodeError:
-            yield bad_encoding(name, lines.first, lines.raw, encoding)
+            yield bad_encoding(name, lines.first, raw, encoding)
             continue
         if any(cell.strip() for cell in cells):
             yield cells

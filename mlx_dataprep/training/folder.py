@@ -2,8 +2,6 @@
 
 import json
 import math
-import os
-import re
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,13 +13,12 @@ from typing import Annotated, Any
 import msgspec
 
 from mlx_dataprep.errors import SourceError, first_line
+from mlx_dataprep.preflight.weights import ADAPTER, ADAPTER_CONFIG, checkpoints, has_adapter
 from mlx_dataprep.records import Json
 from mlx_dataprep.storage.atomic import atomic_file, writing
 from mlx_dataprep.training.job import Outcome
 
 SCHEMA = 1
-WEIGHTS = "adapters.safetensors"
-CONFIG = "adapter_config.json"
 RECORD = "run.json"
 METRICS = "metrics.jsonl"
 LOG = "train.log"
@@ -33,7 +30,7 @@ def now() -> str:
 
 
 def checkpoint_name(iteration: int) -> str:
-    return f"{iteration:07d}_{WEIGHTS}"
+    return f"{iteration:07d}_{ADAPTER}"
 
 
 class Best(msgspec.Struct):
@@ -42,10 +39,11 @@ class Best(msgspec.Struct):
     val_loss: float
 
 
-class _ReadSettings(msgspec.Struct):
+class _ReadSettings(msgspec.Struct, kw_only=True):
     """The settings that are read back from a record."""
 
     model: str
+    data: str | None = None
     iters: int
     trust_remote_code: bool
     lora_parameters: dict[str, Any]
@@ -103,12 +101,10 @@ class RunFolder:
         return self.path / (_PENDING + name if self.replacing else name)
 
     def checkpoints(self) -> dict[int, Path]:
-        names = os.listdir(self.path) if self.path.is_dir() else []
-        matches = [re.fullmatch(rf"([0-9]{{7,}})_{re.escape(WEIGHTS)}", name) for name in names]
-        return dict(sorted((int(match[1]), self.path / match[0]) for match in matches if match))
+        return checkpoints(self.path)
 
     def has_adapter(self) -> bool:
-        return (self.path / WEIGHTS).exists() or bool(self.checkpoints())
+        return has_adapter(self.path)
 
     def foreign_file(self) -> Path | None:
         """A file that has the name of one of ours, and that no run wrote."""
@@ -129,7 +125,7 @@ class RunFolder:
 
     def rewind(self, iteration: int, weights: Path) -> None:
         """Make `weights` both the adapter and a checkpoint, since the first is about to be replaced."""
-        other = checkpoint_name(iteration) if weights.name == WEIGHTS else WEIGHTS
+        other = checkpoint_name(iteration) if weights.name == ADAPTER else ADAPTER
         with atomic_file(self.path / other) as draft:
             shutil.copyfile(weights, draft)
 
@@ -138,7 +134,10 @@ class RunFolder:
         if not self.replacing:
             return
         aside = next(path for number in count(1) if not (path := self.path / f"earlier-{number}").exists())
-        for path in (*self.checkpoints().values(), *(self.path / name for name in (WEIGHTS, CONFIG, METRICS, RECORD))):
+        for path in (
+            *self.checkpoints().values(),
+            *(self.path / name for name in (ADAPTER, ADAPTER_CONFIG, METRICS, RECORD)),
+        ):
             if delete:
                 path.unlink(missing_ok=True)
             elif path.exists():
@@ -148,7 +147,7 @@ class RunFolder:
             (self.path / (_PENDING + name)).replace(self.path / name)
 
     def end(self, record: Record) -> None:
-        for draft in self.path.glob(f".*{WEIGHTS}.*"):  # of a trainer that was killed while it saved
+        for draft in self.path.glob(f".*{ADAPTER}.*"):  # of a trainer that was killed while it saved
             draft.unlink(missing_ok=True)
         _write_record(self._latest(RECORD), record)
 
@@ -198,7 +197,7 @@ class RunFolder:
             return None
         files = {iteration: path.name for iteration, path in self.checkpoints().items()}
         if saved_iteration:
-            files = {saved_iteration: WEIGHTS} | files
+            files = {saved_iteration: ADAPTER} | files
         candidates = {
             iteration: Best(files[iteration], iteration, loss)
             for measured, loss in losses(self.metrics(), "val_loss")

@@ -7,9 +7,10 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_dataprep.preflight.weights import ADAPTER, ADAPTER_CONFIG
 from mlx_dataprep.records import Json
 from mlx_dataprep.storage.atomic import atomic_file
-from mlx_dataprep.training.folder import CONFIG, WEIGHTS, RunFolder, checkpoint_name
+from mlx_dataprep.training.folder import RunFolder, checkpoint_name
 from mlx_dataprep.training.job import Job, Report, encode
 from mlx_dataprep.training.weights import all_finite
 
@@ -75,16 +76,16 @@ class Guard:
 
     def save(self, file: str, weights: dict[str, Any]) -> None:
         """The trainer saves the adapter, and then the same weights as a numbered checkpoint."""
-        is_adapter = Path(file).name == WEIGHTS
+        is_adapter = Path(file).name == ADAPTER
         if is_adapter:
             self._refuse_unsound(weights)
         if not self.keeps:
             return
-        with atomic_file(self.folder.path / (WEIGHTS if is_adapter else checkpoint_name(self.iteration))) as draft:
+        with atomic_file(self.folder.path / (ADAPTER if is_adapter else checkpoint_name(self.iteration))) as draft:
             with draft.open("wb") as stream:
                 _write_weights(stream, weights)
             if self._write_config:
-                with atomic_file(self.folder.path / CONFIG) as config:
+                with atomic_file(self.folder.path / ADAPTER_CONFIG) as config:
                     self._write_config(config)
                     self.folder.take_over(delete=self.job.overwrite)
                 self._write_config = None

@@ -33,13 +33,14 @@ def watch(command: list[str], echo: Echo, *, direct: bool) -> Exit:
         with subprocess.Popen(_WATCHDOG, stdin=pipe, stdout=pipe, process_group=0) as watchdog:
             assert watchdog.stdout
             watchdog.stdout.readline()  # its traps are set
-            with open(writing, "wb") as sink:
-                # Its input stays open and silent: mlx.launch spins on a closed one.
-                child = subprocess.Popen(
-                    command, stdin=pipe, stdout=2 if direct else sink, stderr=sink, process_group=watchdog.pid
-                )
-            reader.start()
+            # The handlers come first: a script's `&` has us ignore SIGINT, and the command would inherit that.
             with _forwarding(watchdog.pid, result):
+                with open(writing, "wb") as sink:
+                    # Its input stays open and silent: mlx.launch spins on a closed one.
+                    child = subprocess.Popen(
+                        command, stdin=pipe, stdout=2 if direct else sink, stderr=sink, process_group=watchdog.pid
+                    )
+                reader.start()
                 result.status = child.wait()
         child.communicate()
         reader.join(GRACE_SECONDS)

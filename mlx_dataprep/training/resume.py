@@ -4,10 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from mlx_dataprep.errors import UsageError
+from mlx_dataprep.preflight.weights import ADAPTER
 from mlx_dataprep.progress import Progress
-from mlx_dataprep.training.folder import RECORD, WEIGHTS, Record, RunFolder
+from mlx_dataprep.training.folder import RECORD, Record, RunFolder
 from mlx_dataprep.training.weights import is_sound
 
+_COPY = "frozen copy's id"
 _AFRESH = "To start afresh, use --overwrite in place of --resume, or another --adapter-path."
 
 
@@ -19,18 +21,20 @@ def resume_point(folder: RunFolder, record: Record, progress: Progress) -> tuple
     if earlier is None:
         raise UsageError(
             f"{folder.path} has no {RECORD}, so the data that it was trained on is unknown. To start from its "
-            f"weights, use --resume-adapter-file {folder.path / WEIGHTS} and another --adapter-path."
+            f"weights, use --resume-adapter-file {folder.path / ADAPTER} and another --adapter-path."
         )
     before = _identity(earlier)
     for name, value in _identity(record).items():
         if value != before.get(name):
+            copy = earlier.settings.get("data") if name == _COPY else None
+            instead = f", or name its frozen copy as the data: {copy}" if copy and Path(copy).is_dir() else ""
             raise UsageError(
                 f"Cannot resume {folder.path}: its {name} was {before.get(name)}, and is now {value}. "
-                f"Repeat the first run's data and settings. {_AFRESH}"
+                f"Repeat the first run's data and settings{instead}. {_AFRESH}"
             )
     saved = list(folder.checkpoints().items())
     if earlier.saved_iteration:
-        saved.append((earlier.saved_iteration, folder.path / WEIGHTS))
+        saved.append((earlier.saved_iteration, folder.path / ADAPTER))
     for iteration, path in sorted(saved, key=lambda pair: -pair[0]):
         if is_sound(path):
             return iteration, path
@@ -41,7 +45,7 @@ def resume_point(folder: RunFolder, record: Record, progress: Progress) -> tuple
 def _identity(record: Record) -> dict[str, Any]:
     """The trainer loads saved weights leniently: with any of these changed it would go on from something else."""
     settings = record.settings
-    identity = {"frozen copy's id": record.frozen_id, "model's commit": record.model.get("revision")}
+    identity = {_COPY: record.frozen_id, "model's commit": record.model.get("revision")}
     identity |= {name: settings.get(name) for name in ("fine_tune_type", "num_layers")}
     if settings.get("fine_tune_type") != "full":
         lora = settings["lora_parameters"]

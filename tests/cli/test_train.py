@@ -83,6 +83,7 @@ def copied(finished):
     return shutil.copytree(finished.adapter, Path("adapters"))
 
 
+@pytest.mark.parity
 def test_the_adapter_equals_that_of_plain_mlx_lm(finished, model):
     flags = ["--model", model, "--num-layers", "2", "--data", "data", "-c", "recipe.yaml", "--adapter-path", "plain"]
     plain = run([SCRIPTS / "mlx_lm.lora", *flags], finished.home, {"PYTHONUTF8": "1"})
@@ -93,6 +94,7 @@ def test_the_adapter_equals_that_of_plain_mlx_lm(finished, model):
     assert f"Test loss {read_record(finished.adapter)['test_loss']:.3f}," in plain.stdout
 
 
+@pytest.mark.parity
 def test_the_command_of_a_dry_run_gives_the_same_adapter(finished, model):
     flags = ["data", "-c", "recipe.yaml", "--adapter-path", "it's dry", "--dry-run"]
     command = train(model, *flags, cwd=finished.home).stdout.splitlines()[-1]

@@ -2,6 +2,7 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -87,6 +88,17 @@ def call(number, **arguments):
             "zephyr.nectar",
             PAIR,
         ),
+        ({"prompt": "\n\nHuman: q\n\nAssistant:", "chosen": "a", "rejected": "b"}, "preference", PAIR),
+        (
+            {"input": chat("q"), "preferred_output": [assistant("a")], "non_preferred_output": [assistant("b")]},
+            "preference",
+            PAIR,
+        ),
+        ({"instruction": "q", "input": "", "context": "c", "output": "a"}, "alpaca", chat("q\n\nc", "a")),
+        ({"input": [user("q")], "output": "a"}, "qa", QA),
+        (chat("q") | {"response": "a"}, "messages", QA),
+        (Cells(conversations=repr(sharegpt("human", "it's", "gpt", "a\n"))), "sharegpt", chat("it's", "a\n")),
+        (Cells(messages=str(np.array(QA["messages"]))), "messages", QA),
         ({**QA, "label": False}, "kto", {"prompt": "q", "completion": "a", "label": False}),
         ({"instruction": "q", "output": "a", "kto_tag": 1}, "kto", {"prompt": "q", "completion": "a", "label": True}),
     ],
@@ -185,6 +197,8 @@ def test_mappings_and_options():
     assert convert({"instruction": "x", "input": "q", "output": "a"}, "alpaca", {"instruction": "input"}) == QA
     assert convert({"instruction": "q", "output": "x", "better": "a"}, mapping={"answer": "better"}) == QA
     assert convert(QA | {"images": ["a.png"]}, mapping={"images": ""}) == QA
+    thought = {"messages": [user("q"), assistant("a", reasoning_content="r")]}
+    assert convert({"question": "q", "CoT": "r", "response": "a"}, mapping={"reasoning": "CoT"}) == thought
     row = {"log": [{"who": "Client", "says": "q"}, {"who": "agent", "says": "a"}]}
     mapping = {"messages": "log", "role": "who", "content": "says", "user": "client"}
     assert convert(row, mapping=mapping, roles={"assistant": ["agent"]}) == QA
@@ -207,6 +221,7 @@ def test_mappings_and_options():
         ([{"role": "user", "contents": "q"}], "invalid-record", "no value for 'content'"),
         ([user("q"), assistant("a", weight=0.5)], "invalid-record", "0 or 1"),
         ({"conversations": sharegpt("function_call", "f(1)")}, "invalid-tool-call", "Not valid JSON"),
+        ({"instruction": "q", "output": "a", "history": "[['a' 'b', 'c']]"}, "invalid-record", "Not valid JSON"),
         ({"question": "q", "answer": ["a", "b"]}, "invalid-record", "a list, not text"),
         ({"chosen": QA["messages"], "rejected": chat("x", "b")["messages"]}, "invalid-record", "different prompts"),
         ({"chosen": QA["messages"], "rejected": [user("q")]}, "no-final-answer", "rejected"),
@@ -235,6 +250,19 @@ def test_what_cannot_be_converted_says_why(row, rule, said):
 def test_a_setting_that_cannot_be_meant_is_refused(arguments, said):
     with pytest.raises(UsageError, match=said):
         convert({"instruction": "q", "output": "a", "extra": "e"}, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("row", "said"),
+    [
+        ({"question": {"0": "q", "1": "r"}, "answer": {"0": "a", "1": "b"}}, "orient='records'"),
+        ({"0": {"question": "q", "answer": "a"}}, "orient='records'"),
+        (Cells({"When?": "", "At eight.": ""}), "add a header line"),
+    ],
+)
+def test_a_table_that_mapping_would_lose_rows_of_is_explained(row, said):
+    with pytest.raises(UsageError, match=said):
+        convert(row)
 
 
 def test_the_type_comes_from_many_rows():

@@ -53,3 +53,9 @@ def test_bad_rows_cannot_fill_the_memory(monkeypatch):
     write_jsonl(Path("a.jsonl"), [b"oops"] * 10)
     with pytest.raises(SourceError, match=r"a\.jsonl:1: invalid-json"):
         stage(DatasetSpec("a.jsonl"), TARGET)
+
+
+def test_a_row_that_grows_too_long_is_rejected_as_its_source_has_it():
+    source = write_jsonl(Path("a.jsonl"), [{"question": "q" * 2000, "answer": "a"}])
+    [bad] = stage(DatasetSpec("a.jsonl", type="qa"), TARGET, max_line_bytes=2040).bad
+    assert (bad.fault.rule, bad.raw) == ("line-too-long", source.read_bytes().strip())

@@ -25,6 +25,7 @@ def real_batches(lengths, keys, batch_size, limit, rank, ranks):
 
 @pytest.mark.parametrize(("batch_size", "ranks"), [(1, 1), (4, 1), (7, 1), (4, 2), (6, 3)])
 @pytest.mark.parametrize("limit", [2, 64, 100, 2048])
+@pytest.mark.parity
 def test_the_plan_equals_the_trainers_batches(batch_size, ranks, limit):
     random = np.random.default_rng(limit)
     lengths, keys = np.append(random.integers(1, 200, 50), [32, 33, 64]), random.integers(1, 4, 53)

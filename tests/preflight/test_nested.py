@@ -112,6 +112,7 @@ def test_nothing_heavy_is_imported():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
+@pytest.mark.parity
 def test_the_tables_equal_mlxs_signatures():
     classes = {name.lower(): value for name, value in vars(optimizers).items()}
     for name, ours in ARGUMENTS.items():
@@ -136,6 +137,7 @@ def test_the_tables_equal_mlxs_signatures():
         ("step_decay", [0.1, 0.5, 4]),
     ],
 )
+@pytest.mark.parity
 def test_the_simulated_rate_equals_the_trainers(name, arguments, warmup):
     schedule = {"name": name, "arguments": arguments} | warmup
     real = build_schedule(schedule)

@@ -222,6 +222,13 @@ def test_needs_on_one_disk_add_up():
     assert verdicts(run(iters=10**400, save_every=1)) == [("disk-space", True)]
 
 
+def test_a_resumed_run_needs_room_for_the_remaining_checkpoints_only():
+    Path("adapters").mkdir()
+    Path(f"adapters/{10**15 - 100}_adapters.safetensors").touch()
+    assert run(iters=10**15, resume=True, launching=True).faults == []
+    assert verdicts(run(iters=10**15, overwrite=True, launching=True)) == [("disk-space", False)]
+
+
 def test_only_a_newer_mlx_lm_is_untested():
     assert version_fault(NEWEST_TESTED_MLX_LM) is version_fault("0.9.0") is None
     assert version_fault("0.100.0.dev1").rule == "untested-version"

@@ -10,6 +10,7 @@ from mlx_dataprep.settings.fields import about, base_type
 from mlx_dataprep.settings.merge import TRAINER_FIELDS, flag_name
 from mlx_dataprep.settings.trainer import Trainer
 
+pytestmark = pytest.mark.parity
 ACTIONS = {action.dest: action for action in lora.build_parser()._actions if action.dest != "help"}
 
 

@@ -18,6 +18,7 @@ from mlx_dataprep.errors import SourceError, UsageError
 from mlx_dataprep.settings.dataset import DatasetSpec
 from mlx_dataprep.sources import streams
 from mlx_dataprep.sources.files import is_plain_jsonl
+from mlx_dataprep.sources.raw import PATIENCE_BYTES
 from mlx_dataprep.sources.rows import BadRow, open_source
 
 ROWS = [{"prompt": "007", "completion": 'NA, "é"\n]} 你好'}, {"prompt": "1,50", "completion": "a;b\u2028\\"}]
@@ -135,13 +136,38 @@ def test_bad_table_rows_are_located():
     data = b'a,b\n1,2,3\n"open,4\n5,6\ncaf\xe9,7\n' + b"x" * 99 + b"\n8,9\x00"
     assert read("a.csv", data, limit=50) == [
         (2, "invalid-record"),
-        (3, "line-too-long"),
+        (3, "invalid-record"),
         (4, {"a": "5", "b": "6"}),
         (5, "invalid-encoding"),
         (6, "line-too-long"),
         (7, {"a": "8", "b": "9\x00"}),
     ]
     assert read("a.csv", 'a,b\n"open,4\n5,6\n') == [(2, "invalid-record"), (3, {"a": "5", "b": "6"})]
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "row"),
+    [
+        ("a.jsonl", "", '{"text": "%s"}' % ("x" * 3000)),
+        ("a.json", "", '{\n "text": "%s"\n}' % ("x" * 3000)),
+        ("a.txt", "", "x" * 3000),
+        ("a.csv", "text\n", '"%s"' % ("a line\n" * 500)),
+    ],
+    ids=lambda value: value[:7],
+)
+def test_a_long_row_is_rejected_whole(name, start, row):
+    Path(name).write_text(f"{start}{row}\n")
+    [bad] = open_source(DatasetSpec(name), max_line_bytes=500)
+    assert (bad.fault.rule, bad.raw.decode()) == ("line-too-long", row)
+
+
+def test_a_row_too_long_to_hold_says_that_it_is_cut():
+    size = PATIENCE_BYTES + 3 * streams.CHUNK
+    Path("a.csv").write_text(f"text\n{'x' * size}\nafter\n")
+    bad, after = open_source(DatasetSpec("a.csv"), max_line_bytes=500)
+    assert (len(bad.raw), "first KiB" in bad.fault.message, after.value) == (1024, True, {"text": "after"})
+    with pytest.raises(SourceError, match=r"a\.csv:2: line-too-long"):
+        read("a.csv", f'text\n"a\n{"x" * size}\nstill the cell"\n', limit=500)
 
 
 def test_quotes_and_commas_are_text_where_nothing_is_quoted():

@@ -30,6 +30,7 @@ class Group:
 
 
 @pytest.mark.parametrize("group", [None, Group(0, 2), Group(1, 2)])
+@pytest.mark.parity
 def test_batches_are_the_stock_ones_with_a_mask(group):
     rows, masks = random_rows([70, 5, 33, 12, 32, 9, 40, 3, 100, 64, 7, 7, 20])
     stock = TextDataset([{"text": row.tolist()} for row in rows], None)
@@ -47,6 +48,7 @@ def test_batches_are_the_stock_ones_with_a_mask(group):
             assert trained == mask_of[real] + [False] * (len(tokens) - len(real))
 
 
+@pytest.mark.parity
 def test_the_loss_equals_an_independent_calculation(model):
     network, _ = mlx_lm.load(str(model))
     rows, masks = random_rows([9, 30, 17, 50])
@@ -70,7 +72,7 @@ def answer(model, adapter, question):
 
 def test_an_answer_in_a_first_turn_is_learnt_only_with_the_exact_mask(model):
     write_data(Path("data"), train=[chat("amber?", "otter pearl", f"{n} {words(2, n)}", "zinc") for n in range(8)])
-    flags = ["data", "--fine-tune-type", "full", "--iters", 80, "--learning-rate", 3e-3]
+    flags = ["data", "--fine-tune-type", "full", "--iters", 60, "--batch-size", 1, "--learning-rate", 5e-3]
     train(model, *flags, "--train-on", "assistant", "--adapter-path", "exact")
     train(model, *flags, "--mask-prompt", "--adapter-path", "stock")
     assert answer(model, "exact", "amber?") == "otter pearl"

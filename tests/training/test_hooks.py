@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import pytest
 from runs import run
 from support import chats, write_data
 
@@ -24,6 +25,7 @@ print(json.dumps(seen))
 """
 
 
+@pytest.mark.parity
 def test_settings_that_mlx_lm_loses_reach_it(model):
     write_data(Path("data"), train=chats(4), valid=chats(4, 50), test=chats(4, 70))
     settings = {"train": True, "test": True, "trust_remote_code": True, "clear_cache_threshold": 12345}

@@ -9,8 +9,9 @@ from runs import descendants, is_gone, started, wait_for
 from mlx_dataprep.training.process import watch
 
 SUPERVISOR = """
-import sys
+import signal, sys
 from mlx_dataprep.training import process
+signal.signal(signal.SIGINT, signal.SIG_IGN)  # as after a script's &
 process.GRACE_SECONDS = float(sys.argv[2])
 ended = process.watch(["/bin/sh", "-c", sys.argv[1]], lambda _: None, direct=True)
 print(ended.status, ended.interrupt)
@@ -43,7 +44,7 @@ def test_a_signal_reaches_the_command(number):
     with supervising(f"trap 'exit 9' {number.name[3:]}; echo > ready; while :; do sleep 0.1; done") as process:
         wait_for(Path("ready").exists)
         process.send_signal(number)
-        process.wait()
+        process.wait(60)
     assert Path("out.txt").read_text().split() == ["9", str(number.value)]
 
 

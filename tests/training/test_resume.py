@@ -49,6 +49,13 @@ def test_another_runs_weights_are_refused(folder, change, words):
         resume_point(folder, make_record(**change), SILENT)
 
 
+def test_other_data_is_refused_with_the_place_of_the_first(folder):
+    Path("first").mkdir()
+    folder.end(make_record(saved_iteration=25, settings={"data": "first"}))
+    with pytest.raises(UsageError, match="name its frozen copy as the data: first"):
+        resume_point(folder, make_record(frozen_id="other"), SILENT)
+
+
 def test_a_failed_attempt_to_replace_an_adapter_does_not_vouch_for_it(folder):
     folder.begin(make_record(frozen_id="other"))
     with pytest.raises(UsageError, match="id was abc"):
