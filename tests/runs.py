@@ -23,13 +23,14 @@ def train_command(model, *arguments):
 
 
 def run(command, cwd=None, env=None):
-    cache = {"MLX_DATAPREP_CACHE": str(Path(cwd, ".cache"))} if cwd else {}
-    env = os.environ | cache | (env or {})
+    env = os.environ | (env or {})
     return subprocess.run(command, cwd=cwd, env=env, capture_output=True, encoding="utf-8", timeout=600)
 
 
-def train(model, *arguments, expect=0, **options):
-    done = run(train_command(model, *arguments), **options)
+def train(model, *arguments, expect=0, cwd=None, env=None):
+    """All runs share a cache, which spares most of their checks the import of transformers."""
+    cache = {"MLX_DATAPREP_CACHE": str(Path(model).parent / "cache-of-runs")}
+    done = run(train_command(model, *arguments), cwd, cache | (env or {}))
     assert done.returncode == expect, done.stdout + done.stderr
     assert "Traceback" not in done.stderr, done.stderr
     return done

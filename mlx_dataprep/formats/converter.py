@@ -25,13 +25,12 @@ _TRAINER_KEYS = ("prompt", "completion", "messages", "text", "tools", "chosen", 
 class Converter:
     """Call `choose` with the first rows of each file, then the converter with each row.
 
-    `keep` names source fields to carry along. `features` is mlx-lm's *_feature settings, as {"chat": "dialog"}.
+    `keep` names source fields to carry along. `features` is mlx-lm's *_feature settings: {"messages": "log"}.
     """
 
     def __init__(self, spec: DatasetSpec, keep: tuple[str, ...] = (), features: dict[str, str] | None = None) -> None:
         self._spec, self._keep = spec, keep
-        renamed = {"messages" if name == "chat" else name: key for name, key in (features or {}).items()}
-        self._features = {name: key for name, key in renamed.items() if name != key}
+        self._features = {name: key for name, key in (features or {}).items() if name != key}
         self._reading = Reading(spec.mapping, spec.options)
         settle_roles(self._reading)
         stated = None if spec.type in (None, "auto") else spec.type
@@ -49,7 +48,7 @@ class Converter:
         return [name for name in self._keep if name not in self._kept]
 
     def choose(self, file: str, sample: Sequence[Any]) -> None:
-        if len(sample) == 1 and _is_whole_table(sample[0]):
+        if len(sample) == 1 and not self._custom and _is_whole_table(sample[0]):
             raise UsageError(
                 f"{file} holds a whole table as one object, as pandas saves it by default. Save it a row at a time:"
                 " to_json(path, orient='records', lines=True)"

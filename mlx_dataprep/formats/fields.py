@@ -27,7 +27,7 @@ class Unconvertible(Exception):
 
 
 class MissingField(Unconvertible):
-    pass
+    """The row may be of another type."""
 
 
 @dataclass
@@ -106,7 +106,7 @@ class Fields:
         if value is None:
             name = next((name for name in names if name in self.reading.mapping), names[0])
             where = f"An item of {quoted(self._inside)}" if self._inside else "The row"
-            raise MissingField(
+            raise (Unconvertible if self._inside else MissingField)(
                 f"{where} has no value for {quoted(self.reading.mapping.get(name) or name)}.",
                 f"Its fields are {listed(self.row)}. If one of them holds it, add --map {name}=COLUMN.",
             )

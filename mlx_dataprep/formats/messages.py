@@ -42,7 +42,7 @@ def settle_roles(reading: Reading) -> None:
         else:
             raise UsageError(f"roles: {quoted(key)} is none of {', '.join(ROLES)}.{did_you_mean(key, ROLES)}")
     reading.roles = names | {name.lower(): role for role, name in reading.mapping.items() if name and role in ROLES}
-    trained = reading.options.get("roles_to_train") or ["assistant"]
+    trained = reading.options.get("roles_to_train", ["assistant"])
     trained = [trained] if isinstance(trained, str) else trained
     for name in trained:
         if name.lower() not in reading.roles:

@@ -17,7 +17,7 @@ from mlx_dataprep.progress import SILENT, Progress
 from mlx_dataprep.records import MAX_LINE_BYTES, SourceFile
 from mlx_dataprep.settings.dataset import DatasetSpec
 from mlx_dataprep.sources.raw import BadRow, RawRow, Row, too_long
-from mlx_dataprep.sources.rows import open_source
+from mlx_dataprep.sources.rows import Source
 from mlx_dataprep.storage.atomic import writing
 
 SAMPLE_ROWS = 1000
@@ -52,7 +52,7 @@ class Intake:
         progress: Progress = SILENT,
     ) -> None:
         self.converter = Converter(spec, keep, features)
-        self.source = open_source(spec, max_line_bytes=max_line_bytes, progress=progress)
+        self.source = Source(spec, max_line_bytes=max_line_bytes, progress=progress)
         self.types: dict[str, str] = {}
         self._limit = max_line_bytes
 

@@ -77,6 +77,11 @@ _HF_KEYS: dict[str, Expected] = {
     **{f"{name}_feature": _TEXT for name in _FEATURES},
     "config": (_mapping_of(lambda _: True), "a mapping of load_dataset's arguments"),
 }
+_INSTEAD = {
+    "name": "path",  # in older mlx-lm releases
+    "shards": "a slice, such as split: train[:10%]",
+    "message_field_training_detail": "type: input_output",
+}
 _RL_TYPES = {"dpo": "preference", "ipo": "preference", "simpo": "preference", "orpo": "preference", "kto": "kto"}
 
 
@@ -160,11 +165,10 @@ class _Reader:
             if value is None:
                 continue
             if key not in known:
-                right = closest(str(key), known)
+                right = _INSTEAD.get(key) or closest(str(key), known)
                 message = f"{where}: {quoted(key)} is no setting that can be honoured here."
-                self.faults.append(
-                    Fault("unknown-setting", message, f"Remove it{f', or use {right}' if right else ''}.")
-                )
+                hint = f"Remove {quoted(key)}{f', or use {right}' if right else ''}."
+                self.faults.append(Fault("unknown-setting", message, hint))
             elif known[key][0](value):
                 sound[key] = value
             else:

@@ -3,6 +3,7 @@
 import codecs
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 from mlx_dataprep.errors import SourceError, UsageError
 from mlx_dataprep.findings import Fault, plural
@@ -10,6 +11,7 @@ from mlx_dataprep.progress import SILENT, Progress
 from mlx_dataprep.records import MAX_LINE_BYTES, SourceFile
 from mlx_dataprep.settings.dataset import DatasetSpec
 from mlx_dataprep.sources import streams
+from mlx_dataprep.sources.blocks import changed
 from mlx_dataprep.sources.columnar import read_columnar
 from mlx_dataprep.sources.files import (
     SUFFIXES,
@@ -22,16 +24,14 @@ from mlx_dataprep.sources.files import (
 )
 from mlx_dataprep.sources.hub import HubDataset, needs_datasets
 from mlx_dataprep.sources.json_document import JsonDocument
-from mlx_dataprep.sources.raw import PATIENCE_BYTES, BadRow, RawRow, Row, bad_encoding, json_row, too_long
+from mlx_dataprep.sources.raw import PATIENCE_BYTES, RawRow, Row, bad_encoding, json_row, too_long
 from mlx_dataprep.sources.tables import find_layout, read_table
-
-__all__ = ["BadRow", "RawRow", "Source", "open_source"]
 
 
 class Source:
     """`paths` are the local files to be read. `files`, `faults` and `revision` are whole once the rows are."""
 
-    def __init__(self, spec: DatasetSpec, max_line_bytes: int, progress: Progress) -> None:
+    def __init__(self, spec: DatasetSpec, *, max_line_bytes: int = MAX_LINE_BYTES, progress: Progress = SILENT) -> None:
         self.spec, self._limit, self._progress = spec, max_line_bytes, progress
         self._through_datasets = needs_datasets(spec)
         self.paths = list(filter(os.path.isfile, [spec.path])) if self._through_datasets else find_files(spec)
@@ -50,7 +50,7 @@ class Source:
             wanted, counted = split.rows(sum(1 for _ in self._local_rows())), self.files
             yield from (row for index, row in enumerate(self._local_rows()) if index in wanted)
             if self.files != counted:
-                raise SourceError(f"{self.spec.path} changed while it was being read. Run again.")
+                raise changed(Path(self.spec.path))
         else:
             yield from self._local_rows()
         self._progress.finish()
@@ -123,7 +123,3 @@ def _text_row(name: str, number: int, raw: bytes, encoding: str) -> Row:
         return RawRow(name, number, {"text": raw.decode()})
     except UnicodeDecodeError:
         return bad_encoding(name, number, raw, encoding)
-
-
-def open_source(spec: DatasetSpec, *, max_line_bytes: int = MAX_LINE_BYTES, progress: Progress = SILENT) -> Source:
-    return Source(spec, max_line_bytes, progress)

@@ -9,11 +9,13 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from mlx_dataprep.errors import SourceError, UsageError, first_line
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.records import SourceFile
+from mlx_dataprep.sources.blocks import changed
 
 CHUNK = 2**20
 MAX_EXPANSION = 200
@@ -60,7 +62,7 @@ class InputFile:
         before, now = self._opened, os.fstat(self.stream.fileno())
         same = before.st_size == now.st_size and before.st_mtime_ns == now.st_mtime_ns
         if stat.S_ISREG(now.st_mode) and not same:
-            raise SourceError(f"{self.name} changed while it was being read. Run again once nothing writes to it.")
+            raise changed(Path(self.name))
         return SourceFile(self.name, self._hash.hexdigest(), self._size)
 
 

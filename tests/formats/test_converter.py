@@ -179,6 +179,8 @@ def test_training_marks_survive_only_where_they_say_something():
     assert [message.get("weight") for message in convert({"messages": marks})["messages"]] == [None, 0, 1, None]
     assert [message.get("weight") for message in convert(QA, roles_to_train=["human"])["messages"]] == [1, 0]
     assert convert(QA, roles_to_train=["gpt"]) == QA
+    row = {"messages": [*QA["messages"], user("q"), assistant("a", train=True)]}
+    assert [message.get("weight") for message in convert(row, roles_to_train=[])["messages"]] == [None, 0, None, None]
     row = {"messages": [user("q"), assistant("a", learn=False)]}
     assert convert(row, mapping={"weight": "learn"})["messages"][1] == assistant("a", weight=0)
 

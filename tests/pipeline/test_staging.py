@@ -36,7 +36,7 @@ def test_without_a_type_only_the_container_changes():
 
 def test_the_trainers_feature_names_are_read_and_written():
     write_jsonl(Path("a.jsonl"), [{"log": [{"from": "human", "value": "q"}]}])
-    stage(DatasetSpec("a.jsonl", type="auto"), TARGET, features={"chat": "log"})
+    stage(DatasetSpec("a.jsonl", type="auto"), TARGET, features={"messages": "log"})
     assert read_jsonl(TARGET) == [{"log": chat("q")["messages"]}]
 
 

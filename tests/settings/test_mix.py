@@ -68,6 +68,7 @@ test_datasets:
         ("datasets: [{path: a, wieght: 2}]", "unknown-setting", "use weight"),
         ("datasets: [{path: a, chat_template_jinja: x}]", "unknown-setting", "chat_template_jinja"),
         ("datasets: [{path: a, type: {feild_input: x}}]", "unknown-setting", "use field_input"),
+        ("datasets: [{path: a, shards: 10}]", "unknown-setting", "split: train[:10%]"),
         ("datasets: [{path: a, weight: 0}]", "invalid-setting", "above 0"),
         ("datasets: [{path: a, weight: true}]", "invalid-setting", "above 0"),
         ("datasets: [{path: a, train_on_eos: last}]", "invalid-setting", "'turn'"),

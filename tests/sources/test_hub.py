@@ -14,7 +14,7 @@ from mlx_dataprep.settings.merge import load_settings
 from mlx_dataprep.settings.mix import recipe_datasets
 from mlx_dataprep.settings.options import Options
 from mlx_dataprep.sources.hub import hub_specs, is_hub_name
-from mlx_dataprep.sources.rows import open_source
+from mlx_dataprep.sources.rows import Source
 
 DATA = "".join(json.dumps(row) + "\n" for row in chats(3)).encode()
 
@@ -61,7 +61,7 @@ def test_a_refusal_names_its_cause(hub, monkeypatch, status, said):
         monkeypatch.setattr("mlx_dataprep.sources.hub._TIMEOUT_SECONDS", 0.05)
     hub.status = status
     with pytest.raises(SourceError, match=said):
-        list(open_source(DatasetSpec("org/set")))
+        list(Source(DatasetSpec("org/set")))
 
 
 def test_a_mistyped_path_is_no_hub_name():
@@ -72,7 +72,7 @@ def test_a_mistyped_path_is_no_hub_name():
 def test_each_split_goes_to_its_own():
     write_data(Path("set"), train=chats(3), validation=chats(2, 3))
     specs = hub_specs("set", Options())
-    assert [(spec.into, [row.value for row in open_source(spec)]) for spec in specs] == [
+    assert [(spec.into, [row.value for row in Source(spec)]) for spec in specs] == [
         ("train", chats(3)),
         ("valid", chats(2, 3)),
     ]
@@ -81,9 +81,9 @@ def test_each_split_goes_to_its_own():
 def test_loader_options_and_streaming_reach_datasets():
     write_data(Path("set"), a=chats(3), b=chats(2, 3))
     spec = DatasetSpec("set", load_options={"data_files": "b.jsonl", "streaming": True})
-    assert [row.value for row in open_source(spec)] == chats(2, 3)
+    assert [row.value for row in Source(spec)] == chats(2, 3)
     with pytest.raises(SourceError, match="Unknown split"):
-        list(open_source(DatasetSpec("set", hub=True, hub_split="tset")))
+        list(Source(DatasetSpec("set", hub=True, hub_split="tset")))
 
 
 def test_hf_dataset_gives_the_rows_that_mlx_lm_would_load():

@@ -18,8 +18,8 @@ from mlx_dataprep.errors import SourceError, UsageError
 from mlx_dataprep.settings.dataset import DatasetSpec
 from mlx_dataprep.sources import streams
 from mlx_dataprep.sources.files import is_plain_jsonl
-from mlx_dataprep.sources.raw import PATIENCE_BYTES
-from mlx_dataprep.sources.rows import BadRow, open_source
+from mlx_dataprep.sources.raw import PATIENCE_BYTES, BadRow
+from mlx_dataprep.sources.rows import Source
 
 ROWS = [{"prompt": "007", "completion": 'NA, "é"\n]} 你好'}, {"prompt": "1,50", "completion": "a;b\u2028\\"}]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -33,7 +33,7 @@ def read(name, data=None, limit=2**24, **spec):
     """Each row's line, and its value or else the rule that it breaks."""
     if data is not None:
         Path(name).write_bytes(data if isinstance(data, bytes) else data.encode())
-    rows = open_source(DatasetSpec(name, **spec), max_line_bytes=limit)
+    rows = Source(DatasetSpec(name, **spec), max_line_bytes=limit)
     return [(row.fault.line, row.fault.rule) if isinstance(row, BadRow) else (row.line, row.value) for row in rows]
 
 
@@ -157,14 +157,14 @@ def test_bad_table_rows_are_located():
 )
 def test_a_long_row_is_rejected_whole(name, start, row):
     Path(name).write_text(f"{start}{row}\n")
-    [bad] = open_source(DatasetSpec(name), max_line_bytes=500)
+    [bad] = Source(DatasetSpec(name), max_line_bytes=500)
     assert (bad.fault.rule, bad.raw.decode()) == ("line-too-long", row)
 
 
 def test_a_row_too_long_to_hold_says_that_it_is_cut():
     size = PATIENCE_BYTES + 3 * streams.CHUNK
     Path("a.csv").write_text(f"text\n{'x' * size}\nafter\n")
-    bad, after = open_source(DatasetSpec("a.csv"), max_line_bytes=500)
+    bad, after = Source(DatasetSpec("a.csv"), max_line_bytes=500)
     assert (len(bad.raw), "first KiB" in bad.fault.message, after.value) == (1024, True, {"text": "after"})
     with pytest.raises(SourceError, match=r"a\.csv:2: line-too-long"):
         read("a.csv", f'text\n"a\n{"x" * size}\nstill the cell"\n', limit=500)
@@ -179,7 +179,7 @@ def test_quotes_and_commas_are_text_where_nothing_is_quoted():
 @pytest.mark.parametrize(("encoding", "text"), [("gbk", "你好"), ("cp1252", "café €")])
 def test_a_legacy_encoding_is_never_guessed(encoding, text):
     Path("a.csv").write_bytes(f"text,n\n{text},1\n".encode(encoding))
-    [bad] = open_source(DatasetSpec("a.csv"))
+    [bad] = Source(DatasetSpec("a.csv"))
     assert f"--encoding {encoding}" in bad.fault.hint
     assert values("a.csv", encoding=encoding) == [{"text": text, "n": "1"}]
 
@@ -193,7 +193,7 @@ def test_an_unknown_encoding_is_a_usage_error(name):
 def test_the_hash_is_of_the_file_and_its_container_faults_are_kept():
     data = gzip.compress(f"\n{JSONL}\n".encode("utf-16"))
     Path("a.jsonl.gz").write_bytes(data)
-    source = open_source(DatasetSpec("a.jsonl.gz"))
+    source = Source(DatasetSpec("a.jsonl.gz"))
     assert [row.line for row in source] == [2, 3]
     assert [(file.sha256, file.bytes) for file in source.files] == [(hashlib.sha256(data).hexdigest(), len(data))]
     assert [(fault.rule, fault.line) for fault in source.faults] == [("foreign-encoding", None), ("blank-line", 1)]
@@ -201,7 +201,7 @@ def test_the_hash_is_of_the_file_and_its_container_faults_are_kept():
 
 def test_a_file_that_is_edited_while_it_is_read_is_refused():
     Path("a.jsonl").write_text(JSONL)
-    rows = iter(open_source(DatasetSpec("a.jsonl")))
+    rows = iter(Source(DatasetSpec("a.jsonl")))
     next(rows)
     Path("a.jsonl").write_text(JSONL * 2)
     with pytest.raises(SourceError, match="changed while"):
