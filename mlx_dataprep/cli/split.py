@@ -22,6 +22,7 @@ def split(
 
     A tenth goes to valid unless a size is given. The result depends on the seed, not on the order of the rows.
     """
+    from collections import Counter
     from dataclasses import replace
 
     from mlx_dataprep.findings import plural
@@ -36,7 +37,9 @@ def split(
         counts = ", ".join(f"{name} {plural(each.rows, 'row')}" for name, each in report.splits.items())
         console.say("\n".join([*outline.remarks(report), f"Wrote {out}: {counts}."]))
     else:
-        errors = [finding for finding in report.findings if finding.severity == "error"]
-        blocking = replace(report, findings=errors, counts=report.errors, splits={})
+        places = {(each.file, each.line) for each in report.findings if each.severity == "error"}
+        telling = [each for each in report.findings if (each.file, each.line) in places]
+        tally = Counter(each.rule for each in telling if each.severity == "warning") + Counter(report.errors)
+        blocking = replace(report, findings=telling, counts=dict(tally), splits={})
         console.show(report_text(blocking, console.use_colour(), "Nothing was written."))
     raise typer.Exit(console.PASSED if report.ok else console.FAILED)

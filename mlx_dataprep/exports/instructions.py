@@ -12,8 +12,8 @@ from mlx_dataprep.formats.conversations import history, transcript
 from mlx_dataprep.formats.detect import looks_like
 from mlx_dataprep.formats.fields import Fields, Reading, Unconvertible, noun
 from mlx_dataprep.model.engine import Engine
-from mlx_dataprep.model.rendering import shared_length
 from mlx_dataprep.model.spans import is_trained
+from mlx_dataprep.model.values import shared_length
 from mlx_dataprep.records import REASONING_KEYS, Kind, Message
 from mlx_dataprep.rules.contract import Contract
 from mlx_dataprep.rules.shape import read_example

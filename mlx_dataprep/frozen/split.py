@@ -12,6 +12,7 @@ from mlx_dataprep.progress import SILENT, Progress
 from mlx_dataprep.rules.catalog import rules
 from mlx_dataprep.settings.merge import Settings
 from mlx_dataprep.settings.mix import flag_spec
+from mlx_dataprep.sources.files import split_of
 from mlx_dataprep.storage.atomic import atomic_folder, refuse_inputs
 
 DEFAULT_VALID_SIZE = 0.1
@@ -26,6 +27,8 @@ def split_sources(paths: list[str], out: Path, settings: Settings, progress: Pro
     request = Request([flag_spec(path, "train", options) for path in paths])
     with run_check(request, lenient, None, Purpose(for_trainer=False), progress) as checked:
         report = checked.report
+        if len({split_of(Path(name).name) for name in checked.table.files} - {None}) > 1:
+            report.notes.append("The files of different splits are pooled. To keep one as it is, leave it out.")
         if report.ok:
             refuse_inputs(out, checked.table.files)
             with atomic_folder(out) as draft:

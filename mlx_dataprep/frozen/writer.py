@@ -1,6 +1,7 @@
 """Makes the frozen copy of a check that passed."""
 
 import os
+from collections import Counter
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from mlx_dataprep.pipeline.partition import METHOD
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.records import Json
 from mlx_dataprep.settings.merge import Settings
+from mlx_dataprep.settings.options import Options
 from mlx_dataprep.storage.atomic import contents, draft_folder, occupied, publish, refuse_inputs
 from mlx_dataprep.storage.hashing import json_sha256
 
@@ -80,10 +82,12 @@ def _body(checked: Checked, earlier: Json) -> Json:
     for split in splits.values():
         split.pop("lengths")
     policies = {name: settings.value(name) for name in POLICIES}
-    before = earlier.get("policies") or {}
-    policies["split"] = describe_split(settings) or before.get("split")
-    policies["turns"] = "each" if before.get("turns") == "each" else options.turns
-    repeats = {"repeated": count} if (count := (earlier.get("changes") or {}).get("repeated")) else {}
+    policies["split"] = describe_split(settings)
+    # Rows that were shaped before they came here stay so.
+    for name, value in (earlier.get("policies") or {}).items():
+        if policies.get(name) == getattr(Options(), name, None):
+            policies[name] = value
+    changes = Counter(earlier.get("changes") or {}) + Counter(report.changes)
     return {
         "sources": describe_sources(checked),
         "model": describe_model(checked.tokenizers),
@@ -91,8 +95,8 @@ def _body(checked: Checked, earlier: Json) -> Json:
         "splits": splits,
         "policies": policies,
         "waivers": {"strict": options.strict, "allow": sorted(set(options.allow)), "drop": sorted(set(options.drop))},
-        "changes": repeats | report.changes,
-        "dropped": report.dropped,
+        "changes": dict(changes),
+        "dropped": dict(Counter(earlier.get("dropped") or {}) + Counter(report.dropped)),
     }
 
 
@@ -105,7 +109,7 @@ def write_copy(checked: Checked, earlier: Json, progress: Progress) -> Verificat
     refuse_inputs(near, checked.table.files)
     with draft_folder(near) as draft:
         manifest = seal(draft, "frozen", {"files": write_splits(checked, draft, progress), **body})
-        # Other sources or waivers can lead to the same rows, and so to the same id, but they need their own record.
+        # Other sources, policies or waivers can lead to the same rows and id, but they need their own record.
         places = [near] if out else [DEFAULT_HOME / manifest["id"], DEFAULT_HOME / f"{manifest['id']}-{record[:6]}"]
         for target in places:
             if not contents(target):
@@ -123,4 +127,4 @@ def write_copy(checked: Checked, earlier: Json, progress: Progress) -> Verificat
 
 def _is_same(one: Json, other: Json) -> bool:
     """Versions, and the wording of the reasons for rejecting rows, may differ."""
-    return all(one.get(key) == other[key] for key in ("kind", "id", "sources", "waivers", "dropped"))
+    return all(one.get(key) == other[key] for key in ("kind", "id", "sources", "policies", "waivers", "dropped"))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from mlx_dataprep.records import Message
 
 REFERENCE = "reference"
-THINK_TAG = r"</?(?:\w+[:_])?think>|\[/?THINK\]"
+THINK_TAG = r"</?(?:\w+[:_])?(?:think|thinking|thought|reasoning)>|\[/?THINK\]"
 
 
 class RenderError(Exception):
@@ -58,7 +58,10 @@ class Facts:
     @cached_property
     def tag_pattern(self) -> re.Pattern[str]:
         """Whatever in a message is markup for the template, not the user's words."""
-        return re.compile(f"({self.think_pattern.pattern}|{any_of(self.needles)})")
+        switches = {needle for needle in self.needles if needle.startswith("/")}
+        # A switch such as /think is one only as a word of its own, and not within a path.
+        alone = rf"(?<![\w/])(?:{any_of(switches)})(?![\w/])"
+        return re.compile(f"({self.think_pattern.pattern}|{any_of({*self.needles} - switches)}|{alone})")
 
     @property
     def today(self) -> str | None:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from mlx_dataprep.model.engine import Engine, Facts, RenderError
+from mlx_dataprep.model.values import UNKNOWN, affected, leaves, replaced, scrambled
 from mlx_dataprep.records import REASONING_KEYS, Message
 
 Part = Literal["content", "reasoning", "call"]
@@ -32,6 +33,7 @@ class Piece:
     text: str
     start: int = -1
     end: int = -1
+    is_altered: bool = False  # beyond spacing and escapes
 
 
 def function_of(call: dict[str, Any]) -> dict[str, Any]:
@@ -39,9 +41,29 @@ def function_of(call: dict[str, Any]) -> dict[str, Any]:
     return call["function"] if isinstance(call.get("function"), dict) else call
 
 
+def with_function(call: dict[str, Any], **fields: Any) -> dict[str, Any]:
+    function = function_of(call)
+    return function | fields if function is call else call | {"function": function | fields}
+
+
 def locate(
     engine: Engine, messages: list[Message], tools: list[Any] | None, text: str, prompt: bool = False
 ) -> list[Piece]:
+    pieces = _texts(engine, messages, tools, text, prompt)
+    for index, message in enumerate(messages):
+        # A tool's result may be an object or a number. It stands where changing it makes a difference.
+        content = message.get("content")
+        if not isinstance(content, str | None) and (other := scrambled(content)) != content:
+            span = affected(engine, text, replaced(messages, index, content=other), tools, prompt)
+            changed = set(leaves(content)) - set(leaves(other))
+            if span is None or (span != UNKNOWN and not all(survives(leaf, text[slice(*span)]) for leaf in changed)):
+                pieces.append(Piece(index, "content", ""))
+            elif span != UNKNOWN:
+                pieces.append(Piece(index, "content", "", *span))
+    return pieces
+
+
+def _texts(engine: Engine, messages: list[Message], tools: list[Any] | None, text: str, prompt: bool) -> list[Piece]:
     has_extras = any(message.get("tool_calls") or message["role"] == "tool" for message in messages)
     for everything in (True, False) if has_extras else (True,):
         marker = _Marker(engine.facts, everything)
@@ -76,19 +98,28 @@ class _Marker:
             thought = self._reasoning_end(content) if message["role"] == "assistant" else 0
             marked["content"] = self._text(index, "reasoning", content[:thought], wanted)
             marked["content"] += self._text(index, "content", content[thought:], wanted)
+            # An answer that is nothing but a tag is an answer all the same.
+            if (
+                marked == message
+                and wanted
+                and content.strip()
+                and message["role"] == "assistant"
+                and not message.get("tool_calls")
+            ):
+                marked["content"] = self._mark(Piece(index, "content", content), True)
         if message.get("tool_calls"):
             marked["tool_calls"] = [self._call(index, call) for call in message["tool_calls"]]
         return marked
 
     def _reasoning_end(self, content: str) -> int:
+        """Whatever an answer has before a closing tag that the template or the model knows."""
         closing = self._facts.think_tags[1:]
-        tags = self._facts.think_pattern.finditer(content)
-        return max((tag.end() for tag in tags if "/" in tag[0] or tag[0] in closing), default=0)
+        tags = self._facts.tag_pattern.finditer(content)
+        ends = (tag.end() for tag in tags if (tag[0][1] == "/" and "tool" not in tag[0]) or tag[0] in closing)
+        return max(ends, default=0)
 
     def _call(self, index: int, call: dict[str, Any]) -> dict[str, Any]:
-        function = function_of(call)
-        named = function | {"name": self._mark(Piece(index, "call", function["name"]), self._everything)}
-        return named if function is call else call | {"function": named}
+        return with_function(call, name=self._mark(Piece(index, "call", function_of(call)["name"]), self._everything))
 
     def _text(self, index: int, part: Part, text: str, wanted: bool) -> str:
         runs = self._facts.tag_pattern.split(text)
@@ -118,6 +149,7 @@ def _read_marks(rendered: str, text: str, pieces: list[Piece]) -> None:
             # What is printed twice counts in its own turn: a call's name first, before its result, and a text last.
             if survives(piece.text, text[start:position]) and (piece.start < 0 or piece.part != "call"):
                 piece.start, piece.end = start, position
+                piece.is_altered = not _is_same(piece.text, text[start:position])
 
 
 def _search(text: str, pieces: list[Piece], wanted: set[int]) -> None:
@@ -156,6 +188,11 @@ def _spellings(value: str) -> Iterator[str]:
     for escaped in (json.dumps(value, ensure_ascii=False)[1:-1], json.dumps(value)[1:-1], repr(value)[1:-1]):
         if escaped != value:
             yield escaped
+
+
+def _is_same(value: str, printed: str) -> bool:
+    squeezed = "".join(printed.split())
+    return printed == value or any("".join(form.split()) == squeezed for form in _spellings(value))
 
 
 def survives(value: str, region: str) -> bool:

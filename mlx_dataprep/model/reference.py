@@ -118,7 +118,8 @@ class ReferenceEngine:
         identity = source or (inspect.getsource(inspect.getmodule(python) or python))
         structural = self._structural_ids()
         controls = {id: token for id, token in added.items() if token.special or id in structural}
-        controls = {id: token for id, token in controls.items() if token.content.strip()}
+        # Whitespace and plain words can be tokens of their own, and are ordinary text all the same.
+        controls = {id: t for id, t in controls.items() if t.content.strip() and (t.special or not t.content.isalnum())}
         harmless = getattr(tokenizer._tokenizer, "sanitize_control_tokens", False)
         return Facts(
             has_template=bool(tokenizer.has_chat_template),

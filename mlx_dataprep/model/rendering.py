@@ -1,20 +1,22 @@
 """One conversation as the trainer will see it: text, ids, the stock mask's offset, and where the user's texts are."""
 
+import json
 from bisect import bisect_right
-from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from mlx_dataprep.model.engine import Engine
-from mlx_dataprep.model.layout import Piece, gaps, locate
+from mlx_dataprep.model.layout import Piece, function_of, gaps, locate, with_function
+from mlx_dataprep.model.values import affected, replaced, scrambled, shared_length
 from mlx_dataprep.records import Message
 
 
-def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    if first == second[: len(first)]:
-        return len(first)
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+def _changed(arguments: Any) -> Any:
+    if isinstance(arguments, str):
+        with suppress(ValueError, RecursionError):
+            return json.dumps(scrambled(json.loads(arguments)), ensure_ascii=False)
+    return scrambled(arguments)
 
 
 class Rendering:
@@ -23,6 +25,7 @@ class Rendering:
         self.engine = engine
         self.messages = messages
         self.tools = tools
+        self.header_lengths: dict[str, int] = {}  # by the text before an answer, which most turns share
         self.ids = engine.tokenize(messages, tools)
         answered = messages[-1]["role"] == "assistant"
         self.prompt_ids = engine.tokenize(messages[:-1], tools, answered) if mask_prompt else []
@@ -52,6 +55,12 @@ class Rendering:
         """From the first to the last character of a message's surviving pieces."""
         own = [piece for piece in self.placed if piece.message == message]
         return (own[0].start, own[-1].end) if own else None
+
+    def arguments_extent(self, message: int) -> tuple[int, int] | None:
+        """From the first to the last value of a message's calls. None if no value is printed."""
+        calls = self.messages[message]["tool_calls"]
+        calls = [with_function(call, arguments=_changed(function_of(call).get("arguments"))) for call in calls]
+        return affected(self.engine, self.text, replaced(self.messages, message, tool_calls=calls), self.tools)
 
     def previous_end(self, position: int) -> int:
         return max((piece.end for piece in self.placed if piece.end <= position), default=0)

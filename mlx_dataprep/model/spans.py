@@ -2,13 +2,14 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import accumulate, takewhile
+from dataclasses import dataclass, field
+from itertools import accumulate, groupby, takewhile
 from typing import Any
 
 from mlx_dataprep.model.engine import Engine, Facts, RenderError
-from mlx_dataprep.model.layout import function_of, locate
-from mlx_dataprep.model.rendering import Rendering, shared_length
+from mlx_dataprep.model.layout import Piece, function_of, locate
+from mlx_dataprep.model.rendering import Rendering
+from mlx_dataprep.model.values import shared_length
 from mlx_dataprep.records import Message
 
 _UNFINISHED = re.compile(r"[<\[][^\s<>\[\]]*\Z")
@@ -19,6 +20,7 @@ class Masked:
     ids: list[int]
     trained: bytearray  # 1 for each target
     added_stop: bool = False
+    open_turns: list[int] = field(default_factory=list)  # the trained answers that no stop token ends
 
 
 def is_trained(messages: list[Message], index: int, train_on: str) -> bool:
@@ -30,26 +32,28 @@ def is_trained(messages: list[Message], index: int, train_on: str) -> bool:
 
 def exact_mask(rendering: Rendering, train_on: str) -> Masked:
     """A turn runs from the end of the header that generation would supply through its stop token."""
-    ids, messages = list(rendering.ids), rendering.messages
-    everything = train_on == "all"
-    trained = bytearray([everything]) * len(ids)
-    for index in range(len(messages)):
-        wanted = is_trained(messages, index, train_on)
-        if wanted != everything and (extent := rendering.extent(index)):
-            start = rendering.boundary(turn_start(rendering, index))[0]
-            end = _token_end(rendering, _turn_end(rendering, index, extent[1]))
-            trained[start:end] = bytes([wanted]) * (end - start)
-    last = len(messages) - 1
-    extent = rendering.extent(last)
-    stop = None
-    if extent and messages[last]["role"] == "assistant" and is_trained(messages, last, train_on):
-        stop = None if rendering.engine.facts.stop_pattern.search(rendering.text, extent[1]) else _next_stop(rendering)
-        if stop is not None:
-            # What the template prints after the answer leads up to that token, so it is learned too.
-            start = rendering.boundary(extent[1])[0]
-            trained[start:] = b"\1" * (len(ids) - start + 1)
-            ids.append(stop)
-    return Masked(ids, trained, stop is not None)
+    messages, everything = rendering.messages, train_on == "all"
+    masked = Masked(list(rendering.ids), bytearray([everything]) * len(rendering.ids))
+    stops = set(rendering.engine.facts.stops.values())
+    is_stopped: dict[int, bool] = {}
+    # A template can print a tool's result between two parts of one message, so each run of a message stands alone.
+    for index, run in groupby(rendering.placed, lambda piece: piece.message):
+        pieces, wanted = list(run), is_trained(messages, index, train_on)
+        if wanted or everything:
+            first = pieces[0].start if index in is_stopped else turn_start(rendering, index)
+            start, end = rendering.boundary(first)[0], _token_end(rendering, _turn_end(rendering, pieces[-1]))
+            masked.trained[start:end] = bytes([wanted]) * (end - start)
+            is_stopped[index] = end > start and masked.ids[end - 1] in stops
+    answers = [index for index in is_stopped if messages[index]["role"] == "assistant"]
+    masked.open_turns = [index for index in answers if is_trained(messages, index, train_on) and not is_stopped[index]]
+    if len(messages) - 1 in masked.open_turns and (stop := _next_stop(rendering)) is not None:
+        # What the template prints after the answer leads up to that token, so it is learned too.
+        start = rendering.boundary(rendering.placed[-1].end)[0]
+        masked.trained[start:] = b"\1" * (len(masked.ids) - start + 1)
+        masked.ids.append(stop)
+        masked.added_stop = True
+        masked.open_turns.remove(len(messages) - 1)
+    return masked
 
 
 def turn_start(rendering: Rendering, index: int) -> int:
@@ -58,11 +62,14 @@ def turn_start(rendering: Rendering, index: int) -> int:
     if rendering.messages[index]["role"] != "assistant" or index == 0:
         return first
     previous = rendering.previous_end(first)
-    try:
-        header = _text_after(rendering.engine, rendering.messages[:index], rendering.tools)
-    except RenderError:
-        return first
-    return previous + _header_length(header, rendering.text[previous:first], rendering.engine.facts)
+    glue = rendering.text[previous:first]
+    if glue not in rendering.header_lengths:
+        try:
+            header = _text_after(rendering.engine, rendering.messages[:index], rendering.tools)
+        except RenderError:
+            return first
+        rendering.header_lengths[glue] = _header_length(header, glue, rendering.engine.facts)
+    return previous + rendering.header_lengths[glue]
 
 
 def _header_length(header: str, glue: str, facts: Facts) -> int:
@@ -82,15 +89,18 @@ def _text_after(engine: Engine, messages: list[Message], tools: list[Any] | None
     return text[max((piece.end for piece in locate(engine, messages, tools, text, prompt=True)), default=0) :]
 
 
-def _turn_end(rendering: Rendering, index: int, last: int) -> int:
-    facts, limit = rendering.engine.facts, rendering.next_start(last)
-    if stop := facts.stop_pattern.search(rendering.text, last, limit):
+def _turn_end(rendering: Rendering, piece: Piece) -> int:
+    facts, text, last = rendering.engine.facts, rendering.text, piece.end
+    limit = rendering.next_start(last)
+    if stop := facts.stop_pattern.search(text, last, limit):
         return stop.end()
-    # Some templates close earlier turns with a token that is no stop token. A call's arguments come before it.
-    closers = list(facts.control_pattern.finditer(rendering.text, last, limit))
-    if rendering.messages[index].get("tool_calls"):
-        return closers[-1].start() if closers else limit
-    return closers[0].end() if closers else last
+    if piece.part == "call":
+        arguments = rendering.arguments_extent(piece.message)
+        last = min(max(arguments[1] if arguments else 0, last), limit)
+    # Some templates close earlier turns with a token that is no stop token.
+    if closer := facts.control_pattern.search(text, last, limit):
+        return closer.end()
+    return last + len(text[last:limit].partition("\n")[0]) if piece.part == "call" else last
 
 
 def _token_end(rendering: Rendering, position: int) -> int:
@@ -110,7 +120,7 @@ def _next_stop(rendering: Rendering) -> int | None:
         end = (longer.extent(len(messages) - 1) or (0, len(longer.text)))[1]
         if stop := engine.facts.stop_pattern.search(longer.text, end, longer.next_start(end)):
             return engine.facts.stops[stop[0]]
-    return engine.facts.eos_id
+    return next(iter(engine.facts.stops.values()), None) if engine.facts.eos_id is None else engine.facts.eos_id
 
 
 def segment_mask(engine: Engine, segments: list[tuple[str, bool]], train_on: str) -> Masked:
@@ -125,4 +135,5 @@ def segment_mask(engine: Engine, segments: list[tuple[str, bool]], train_on: str
         if label and (train_on != "last" or index == last):
             start, end = bounds[index], max(bounds[index : index + 2])
             trained[start:end] = b"\1" * (end - start)
-    return Masked(ids, trained)
+    is_open = last >= 0 and set(engine.facts.stops.values()).isdisjoint(ids[bounds[last] : bounds[last + 1]])
+    return Masked(ids, trained, open_turns=[last] if is_open else [])

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 
 from mlx_dataprep.findings import Fault
 from mlx_dataprep.model.fast import FastEngine
-from mlx_dataprep.model.rendering import shared_length
 from mlx_dataprep.model.skeleton import MAX_SHAPES, Fill, Shape, filler, shape_of
 from mlx_dataprep.model.tracing import PLACEHOLDER, Conditions
+from mlx_dataprep.model.values import shared_length
 from mlx_dataprep.pipeline.measure import Measure, measure
 from mlx_dataprep.records import Example, Kind
 from mlx_dataprep.rules.contract import Contract
@@ -108,11 +108,12 @@ class Express:
         prompt = skeletons.get(shape[:-1], True) if self._contract.mask_prompt else whole
         if not whole or not prompt:
             return None
+        facts = self._engine.facts
+        # Whether such a stop token forms depends on the text before it.
+        if any(stop in whole.traced for stop in facts.stops.keys() - facts.cuts.keys()):
+            return None
         shared = shared_length(whole.traced, prompt.traced)
-        cuts = [
-            {match.span() for match in self._engine.facts.cut_pattern.finditer(text)}
-            for text in (whole.traced, prompt.traced)
-        ]
+        cuts = [{match.span() for match in facts.cut_pattern.finditer(text)} for text in (whole.traced, prompt.traced)]
         cut = max((start for start, end in cuts[0] & cuts[1] if end <= shared), default=0)
         rest = prompt.traced[cut:] if self._contract.mask_prompt else ""
         varies = bool(PLACEHOLDER.search(rest))

@@ -73,6 +73,7 @@ def measure_texts(engine: Engine, examples: Collection[Example], contract: Contr
 
 def _exact(masked: Masked, faults: list[Fault], contract: Contract, rendering: Rendering | None) -> Measure:
     count, trained = len(masked.ids), masked.trained.count(1, 1, contract.limit)
+    faults += mask.exact_mask_faults(masked, len(rendering.messages) - 1 if rendering else None)
     faults += _size_faults(count, trained, contract)
     first = max(masked.trained.find(1), 0)
     if rendering is None:

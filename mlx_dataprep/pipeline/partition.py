@@ -38,6 +38,8 @@ def hold_out(table: Table, split_of: Rows, kept: Rows, options: Options, present
         elif len(free) < 2 or wanted >= sizes[free].sum():
             have = f"{plural(int(sizes[free].sum()), 'row')} in {plural(len(free), 'group')}"
             hint = f"Lower {flag}, or add rows with other prompts" + (" and values." if options.group_by else ".")
+            if len(free) < 2 and options.turns == "each":
+                hint = "Conversations that begin alike are linked. Split them first, with 'mlx-dataprep split'."
             faults.append(Fault("invalid-setting", f"{flag} {size:g} leaves nothing to train on, of {have}.", hint))
         else:
             target[_filling(free, sizes, wanted)] = SPLITS.index(name)

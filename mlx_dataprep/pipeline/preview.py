@@ -43,9 +43,8 @@ def preview(
     contract = Contract.of(settings, model.config)
     specs = [spec for spec in request.specs if spec.into == split]
     if not specs:
-        raise UsageError(
-            f"The data has no {split} split, only {', '.join(dict.fromkeys(s.into for s in request.specs))}."
-        )
+        others = " or ".join(dict.fromkeys(spec.into for spec in request.specs))
+        raise UsageError(f"No file is the {split} split. Name the one that the line is in: --split {others}.")
     with scratch_folder() as scratch:
         inputs = open_inputs(specs, contract, scratch, progress)
         found = [(name, units) for each in inputs for name, units in _units_at(each, line, contract)]

@@ -6,6 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
+from mlx_dataprep.findings import Fault
 from mlx_dataprep.formats.native import prompt_length, with_messages, with_prompt, with_text
 from mlx_dataprep.model.engine import Engine, RenderError
 from mlx_dataprep.pipeline.measure import measure
@@ -13,13 +14,14 @@ from mlx_dataprep.pipeline.staging import json_line
 from mlx_dataprep.pipeline.units import Flag, Unit, judged
 from mlx_dataprep.records import Example, Kind, Message
 from mlx_dataprep.rules.contract import Contract
-from mlx_dataprep.rules.conversation import ROLES
+from mlx_dataprep.rules.conversation import ROLES, has_call
 from mlx_dataprep.rules.tools import with_arguments
 
 # Where a text may be cut, best first: paragraphs, sentences, words.
 _BREAKS = [
     re.compile(pattern) for pattern in (r"\n\s*\n\s*", r"[.!?…]+[\"'”’)]*\s+|[。！？]+[”’」』）]*\s*|\n\s*", r"\s+")
 ]
+_LEAST_PROMPT_TOKENS = 4
 _JOINERS = "\u200d\ufe0e\ufe0f"
 _BYTES_RULES = ("byte-order-mark", "duplicate-key", "nonstandard-constant")
 
@@ -71,7 +73,13 @@ class Fitter:
             parts = self._truncate(example)
         if not any(map(self._fits, parts)):
             return [unit]
-        return [_derived(unit, part, Flag.SPLIT if splitting else Flag.TRUNCATED, self._contract) for part in parts]
+        units = [_derived(unit, part, Flag.SPLIT if splitting else Flag.TRUNCATED, self._contract) for part in parts]
+        for new, part in zip(units, parts, strict=True):
+            if self._contract.train_on and not measure(self._engine, part, self._contract).trained:
+                new.faults.append(
+                    Fault("too-long", "The row is over the limit, and a part of it has nothing to train.")
+                )
+        return units
 
     def _fits(self, example: Example) -> bool:
         if example.segments or self._contract.train_on:
@@ -109,7 +117,8 @@ class Fitter:
         start = bisect_left(range(len(text)), True, key=lambda at: self._fits(shortened(at)))
         nearby = [at for at in words if start <= at <= start + 30]
         choices = [*nearby, *(at for at in range(start, min(start + 64, len(text))) if _is_character_start(text, at))]
-        return next(([shortened(at)] for at in choices if text[at:].strip() and self._fits(shortened(at))), [])
+        choices = [at for at in choices if len(self._engine.encode(text[at:].strip())) >= _LEAST_PROMPT_TOKENS]
+        return next(([shortened(at)] for at in choices if self._fits(shortened(at))), [])
 
     def _first_fitting(self, choices: Sequence[int], build: Callable[[int], Example]) -> Example | None:
         """Later choices make shorter rows."""
@@ -153,10 +162,13 @@ class Fitter:
         if not is_over(reach):
             return reach
         reach = start + bisect_right(range(start + 1, reach), False, key=is_over)
-        for pattern in _BREAKS:
-            ends = [
-                match.end() for match in pattern.finditer(text, start, reach) if text[start : match.start()].strip()
-            ]
+        paragraph, sentence, word = _BREAKS
+        half = (start + reach) // 2
+        # An early cut costs `split` nothing, but would leave `truncate` with little more than a title.
+        early = [(sentence, start)] if self._contract.overflow == "split" else []
+        for pattern, floor in ((paragraph, half), (sentence, half), *early, (word, half)):
+            matches = pattern.finditer(text, start, reach)
+            ends = [match.end() for match in matches if match.end() > floor and text[start : match.start()].strip()]
             if end := next((end for end in reversed(ends) if not is_over(end)), None):
                 return end
         ends = [end for end in range(reach, max(start, reach - 64), -1) if _is_character_start(text, end)]
@@ -164,7 +176,13 @@ class Fitter:
 
 
 def _exchange_starts(messages: list[Message]) -> list[int]:
-    return [index for index, message in enumerate(messages) if ROLES.get(message["role"]) == "user"]
+    """Some data has tool results as the user's messages. Those start nothing."""
+    questions = [index for index, message in enumerate(messages) if ROLES.get(message["role"]) == "user"]
+    return questions[:1] + [index for index in questions[1:] if not _awaits_result(messages[index - 1])]
+
+
+def _awaits_result(message: Message) -> bool:
+    return message["role"] == "assistant" and has_call(message)
 
 
 def _is_character_start(text: str, at: int) -> bool:

@@ -95,7 +95,7 @@ class Selector:
         ledger = self._table.ledger
         blocked = ledger.rows_with(lambda fault: self._waivers.severity(fault) == "error", len(self._table))
         rows = np.flatnonzero(self._kept() & ~self._comparable() & ~blocked)
-        ledger.add(rows, Fault("invalid-record", "The trainer cannot read this row, so it cannot be allowed."))
+        ledger.add(rows, Fault("invalid-record", "The row's other fault leaves it unreadable to the trainer."))
 
     def _find_formats(self) -> dict[str, Kind]:
         """Each split's commonest format; of two equally common, the earlier."""

@@ -61,7 +61,11 @@ def located(table: Table, entries: Rows, names: list[str]) -> Iterator[tuple[int
     for row, number, other in entries.tolist():
         fault = faults[number].at(names[files[row]], int(lines[row]))
         if other >= 0:
-            fault = fault._replace(message=fault.message.replace(OTHER, place(names[files[other]], int(lines[other]))))
+            where = place(names[files[other]], int(lines[other]))
+            where = (
+                "another row made of this line" if (files[other], lines[other]) == (files[row], lines[row]) else where
+            )
+            fault = fault._replace(message=fault.message.replace(OTHER, where))
         yield row, fault
 
 

@@ -85,7 +85,7 @@ def _order_faults(messages: list[Message], strict: bool) -> Iterator[Fault]:
             yield Fault("role-order", f"Message {number} is an answer with no question before it.")
         elif role == before != "tool":
             yield Fault("role-order", f"Messages {number - 1} and {number} are both the {role}'s.")
-        elif role == "tool" and before != "tool" and (before != "assistant" or not _calls(messages[number - 2])):
+        elif role == "tool" and before != "tool" and (before != "assistant" or not has_call(messages[number - 2])):
             yield Fault("role-order", f"Message {number} is a tool result with no call before it.")
         elif role == "user" and before == "tool":
             yield Fault("role-order", f"Message {number} is the user's, straight after a tool result.", soft=not strict)
@@ -93,7 +93,7 @@ def _order_faults(messages: list[Message], strict: bool) -> Iterator[Fault]:
         yield Fault("no-final-answer", f"The last message is the {roles[-1]}'s, not the assistant's.")
 
 
-def _calls(message: Message) -> bool:
+def has_call(message: Message) -> bool:
     """Some data has the call written out in the text, in the template's own markup."""
     return bool(message.get("tool_calls")) or bool(_WRITTEN_CALL.search(message.get("content") or ""))
 
@@ -128,7 +128,9 @@ def _mark_faults(messages: list[Message], contract: Contract) -> Iterator[Fault]
             yield Fault("ignored-weight", f"The {key!r} mark on message {number} would be ignored.", hint)
             return
         weight = message.get("weight")
-        restates = weight == is_answer and (is_answer or contract.mask_prompt)
+        # With a row for each turn, an answer of weight 0 gets no row and is masked in the later ones.
+        is_skipped = weight == 0 and contract.turns_expanded and contract.mask_prompt and number < len(messages)
+        restates = is_skipped or (weight == is_answer and (is_answer or contract.mask_prompt))
         if weight is not None and not restates and not contract.train_on:
             yield Fault("ignored-weight", f"Message {number} has weight {weight:g}, which the stock mask ignores.")
             return

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from mlx_dataprep.findings import Fault, plural
 from mlx_dataprep.model.rendering import Rendering
-from mlx_dataprep.model.spans import turn_start
+from mlx_dataprep.model.spans import Masked, turn_start
 from mlx_dataprep.rules.contract import Contract
 
 
@@ -16,6 +16,19 @@ def nothing_trained(tokens: int, contract: Contract) -> Fault:
         return Fault("no-trained-tokens", "No part of the row is marked for training.", hint)
     hint = "Use --train-on last for an exact mask, or --drop no-trained-tokens."
     return Fault("no-trained-tokens", "The mask covers the whole row.", hint)
+
+
+def exact_mask_faults(masked: Masked, last: int | None) -> Iterator[Fault]:
+    """`last` is the index of a conversation's last message, and None for segments."""
+    if last in masked.open_turns:
+        yield Fault(
+            "no-stop-token", "The model has no stop token to add.", "Name one as eos_token_id in its config.json."
+        )
+    elif masked.open_turns and last is None:
+        yield Fault("no-stop-token", "The last trained segment has no stop token.", "End its text with one.", soft=True)
+    elif masked.open_turns:
+        hint = "To train each as a last answer, which has one, use --turns each --train-on last."
+        yield Fault("no-stop-token", "The template ends earlier answers with no stop token.", hint, soft=True)
 
 
 def stock_mask_faults(rendering: Rendering, contract: Contract) -> Iterator[Fault]:

@@ -130,7 +130,7 @@ def _text_faults(example: Example, contract: Contract) -> Iterator[Fault]:
     if not example.text.strip():
         yield Fault("empty-content", "The text is blank.")
     if example.kind is Kind.SEGMENTS and not contract.train_on:
-        yield Fault("ignored-weight", "mlx_lm.lora cannot read segments or their labels.")
+        yield Fault("ignored-weight", "The stock mask has no use for a segment's label.")
 
 
 def _pair_faults(example: Example) -> Iterator[Fault]:

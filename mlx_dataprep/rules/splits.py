@@ -35,6 +35,8 @@ def split_faults(
     kinds = {split.kind for split in splits.values()}
     if to_train and (paired := sorted(kinds.intersection(PAIRED))):
         yield Fault("untrainable-format", f"mlx_lm.lora cannot train on {paired[0].label} data.")
+    if Kind.SEGMENTS in kinds and not settings.options.train_on:
+        yield Fault("untrainable-format", "mlx_lm.lora cannot read segments.", "Use --train-on assistant.")
     if Kind.TEXT in kinds and trainer.mask_prompt and not settings.options.train_on:
         hint = "Remove --mask-prompt, or write the rows as prompt and completion."
         message = "Text rows have no prompt to mask, and the trainer raises."

@@ -6,8 +6,9 @@ from typing import Any
 
 from mlx_dataprep.findings import Fault, quoted
 from mlx_dataprep.model.engine import Engine, Facts, RenderError
-from mlx_dataprep.model.layout import Piece, function_of, survives
+from mlx_dataprep.model.layout import Piece, function_of, survives, with_function
 from mlx_dataprep.model.rendering import Rendering
+from mlx_dataprep.model.values import affected, leaves, scrambled
 from mlx_dataprep.records import REASONING_KEYS, Message
 from mlx_dataprep.rules.contract import Contract
 from mlx_dataprep.rules.tools import arguments_of, with_arguments
@@ -39,7 +40,7 @@ def text_faults(text: str, facts: Facts) -> Iterator[Fault]:
 def control_faults(messages: list[Message], tools: list[Any] | None, facts: Facts) -> Iterator[Fault]:
     places = [(f"Message {number}", message) for number, message in enumerate(messages, 1)]
     for name, value in [*places, ("A tool definition", {"tools": tools})]:
-        texts = _leaves([value.get(key) for key in ("content", "tool_calls", "tools", "name", *REASONING_KEYS)])
+        texts = leaves([value.get(key) for key in ("content", "tool_calls", "tools", "name", *REASONING_KEYS)])
         found = (token for text in texts for token in facts.control_pattern.findall(text))
         is_answer = value.get("role") == "assistant"
         # An answer may open its reasoning with the first token of a longer tag.
@@ -51,7 +52,7 @@ def control_faults(messages: list[Message], tools: list[Any] | None, facts: Fact
 
 def refusal(error: RenderError, engine: Engine, messages: list[Message], tools: list[Any] | None) -> Fault:
     reason = str(error)
-    for text in _leaves([[message.get("content"), message.get("tool_calls")] for message in messages]):
+    for text in leaves([[message.get("content"), message.get("tool_calls")] for message in messages]):
         if len(text) > 12 and (at := reason.find(text.strip()[:12])) >= 0:
             reason = reason[:at] + "..."
     hint = _arguments_hint(engine, messages, tools)
@@ -98,7 +99,14 @@ def _worst_per_rule(faults: list[Fault]) -> Iterator[Fault]:
 
 
 def _lost_pieces(rendering: Rendering) -> Iterator[Fault]:
-    return (_loss(piece, rendering) for piece in rendering.pieces if piece.start < 0)
+    for piece in rendering.pieces:
+        if piece.start < 0:
+            yield _loss(piece, rendering)
+        elif piece.is_altered:
+            hint = "See how with 'mlx-dataprep show'. The model meets the same change at inference."
+            yield Fault(
+                "content-dropped", "The template changes the case or the punctuation of a text.", hint, soft=True
+            )
 
 
 def _loss(piece: Piece, rendering: Rendering) -> Fault:
@@ -115,13 +123,16 @@ def _loss(piece: Piece, rendering: Rendering) -> Fault:
         return Fault("content-dropped", "The template leaves out the answer's reasoning.", hint)
     if role in ("system", "developer"):
         return Fault("content-dropped", f"The template leaves out the {role} message.", _SYSTEM_HINT)
+    if not piece.text:
+        hint = "Write the result as JSON text; --type auto does that."
+        return Fault("content-dropped", "The template leaves out a tool result that is not text.", hint)
     whose = "a tool result" if role == "tool" else f"text of the {quoted(role, 20).strip(chr(39))}"
     beside = " that stands beside a tool call" if rendering.messages[piece.message].get("tool_calls") else ""
     return Fault("content-dropped", f"The template leaves out {whose}{beside}.")
 
 
 def _lost_values(rendering: Rendering) -> Iterator[Fault]:
-    """Arguments and structured results cannot be marked, so they are sought beside their neighbours."""
+    """Arguments cannot be marked, so they are sought beside their call's name."""
     for index, message in enumerate(rendering.messages):
         names = [piece for piece in rendering.pieces if piece.message == index and piece.part == "call"]
         for call, name in zip(message.get("tool_calls") or (), names, strict=True):
@@ -131,22 +142,38 @@ def _lost_values(rendering: Rendering) -> Iterator[Fault]:
             if _is_double_encoded(call, region):
                 hint = _arguments_hint(rendering.engine, rendering.messages, rendering.tools)
                 yield Fault("arguments-double-encoded", "The template encodes tool arguments a second time.", hint)
-            elif not _arguments_survive(call, region):
+            elif not _arguments_survive(call, region) or (_is_faint(call) and not rendering.arguments_extent(index)):
                 hint = _arguments_hint(rendering.engine, rendering.messages, rendering.tools)
                 yield Fault("content-dropped", "The template leaves out the arguments of tool calls.", hint)
-        content = message.get("content")
-        if not isinstance(content, str | None) and not all(survives(v, rendering.glue) for v in _leaves(content)):
-            yield Fault("content-dropped", "The template leaves out a tool result.")
 
 
 def _lost_tools(rendering: Rendering) -> Iterator[Fault]:
-    for tool in rendering.tools or ():
+    tools = rendering.tools or []
+    for index, tool in enumerate(tools):
         function = function_of(tool)
         wanted = [value for key in ("name", "description") if isinstance(value := function.get(key), str)]
         if not all(survives(value, rendering.glue) for value in wanted):
             hint = "Choose a model made for tool calls, or describe the tools in the system message."
             yield Fault("content-dropped", "The template leaves out tool definitions.", hint)
             return
+        if (renamed := _renamed_parameters(function.get("parameters"), rendering.glue)) is not None:
+            changed = [*tools[:index], with_function(tool, parameters=renamed), *tools[index + 1 :]]
+            if not affected(rendering.engine, rendering.text, rendering.messages, changed):
+                hint = 'Write them as JSON Schema, {"type": "object", "properties": {...}}, or choose another model.'
+                yield Fault("content-dropped", "The template leaves out the parameters of tools.", hint)
+                return
+
+
+def _renamed_parameters(parameters: Any, glue: str) -> dict[str, Any] | None:
+    """The parameters under other names, unless there are none or they are plainly there."""
+    if not isinstance(parameters, dict):
+        return None
+    if not isinstance(named := parameters.get("properties"), dict):
+        named = {name: value for name, value in parameters.items() if isinstance(value, dict)}
+        return {f"_{name}": value for name, value in named.items()} or None
+    if all(name in glue for name in named):
+        return None
+    return parameters | {"properties": {f"_{name}": value for name, value in named.items()}}
 
 
 def _is_double_encoded(call: dict[str, Any], region: str) -> bool:
@@ -157,19 +184,17 @@ def _is_double_encoded(call: dict[str, Any], region: str) -> bool:
     forms = [json.dumps(key, ensure_ascii=escape) for escape in (False, True)]
     twice = any(json.dumps(form, ensure_ascii=False)[1:-1] in region for form in forms)
     # A value that is itself JSON text may hold the same key, rightly escaped.
-    return twice and not any(forms[0] in value for value in _leaves(arguments))
+    return twice and not any(forms[0] in value for value in leaves(arguments))
+
+
+def _is_faint(call: dict[str, Any]) -> bool:
+    """Has it values, but only such as a search would find anywhere?"""
+    arguments = arguments_of(call)
+    return scrambled(arguments) != arguments and all(len(value) < 12 for value in leaves(arguments))
 
 
 def _arguments_survive(call: dict[str, Any], region: str) -> bool:
     written = function_of(call).get("arguments")
     if isinstance(written, str) and survives(written.strip(), region):
         return True
-    return all(survives(value, region) for value in _leaves(arguments_of(call), numbers=True))
-
-
-def _leaves(value: Any, numbers: bool = False) -> Iterator[str]:
-    if isinstance(value, str) or (numbers and type(value) in (int, float)):
-        yield str(value)
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _leaves(item, numbers)
+    return all(survives(value, region) for value in leaves(arguments_of(call), numbers=True))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mlx_dataprep.findings import Fault, quoted
-from mlx_dataprep.model.layout import function_of
+from mlx_dataprep.model.layout import function_of, with_function
 from mlx_dataprep.records import Message
 from mlx_dataprep.sources.json_text import BadJson, parse_json
 
@@ -74,8 +74,9 @@ def with_arguments(messages: list[Message], form: str) -> list[Message]:
         function, arguments = function_of(call), arguments_of(call)
         if arguments is None or isinstance(function["arguments"], str) == (form == "string"):
             return call
-        changed = function | {"arguments": json.dumps(arguments, ensure_ascii=False) if form == "string" else arguments}
-        return changed if function is call else call | {"function": changed}
+        return with_function(
+            call, arguments=json.dumps(arguments, ensure_ascii=False) if form == "string" else arguments
+        )
 
     return [
         message | {"tool_calls": list(map(rewritten, message["tool_calls"]))} if message.get("tool_calls") else message

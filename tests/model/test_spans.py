@@ -54,6 +54,18 @@ def test_a_call_is_trained_and_its_result_is_not(model_with):
     assert trained(model_with("encodes-arguments"), row["messages"], tools=row["tools"]) == expected
 
 
+@pytest.mark.parametrize("result", ["06:10", {"height": 3.2}])
+def test_a_result_between_the_parts_of_one_message_is_not_trained(model_with, result):
+    row = calling()
+    row["messages"][1]["content"], row["messages"][2]["content"] = "Let me look.", result
+    expected = ['call tide{"port": "Bergen", "days": 2}', "Let me look.<|close|>", "Soon.<|close|>"]
+    assert trained(model_with("results-inline"), row["messages"], tools=row["tools"]) == expected
+
+
+def test_an_answer_that_is_only_a_switch(model_with):
+    assert trained(model_with("edits-text"), chat("a", "/brief")["messages"]) == ["/brief<|close|>"]
+
+
 def test_weights(model):
     messages = [user("a") | {"weight": 1}, assistant("b", weight=0), user("c"), assistant("d")]
     assert trained(model, messages) == ["a<|close|>", "d<|close|>"]

@@ -93,6 +93,34 @@ def test_split_cuts_text_at_ends_and_loses_none(model, sentence, end):
     assert all(row["text"].endswith(end) for row in rows)
 
 
+def test_truncate_keeps_more_than_a_title_or_a_question_mark(model):
+    text = "Tides\n\n" + f"{words(5)}. " * 40
+    assert len(frozen(model, [{"text": text}], overflow="truncate")[0][0]["text"].split()) > 40
+    rows = [chat(words(99), "amber" + " amber" * count) for count in range(45, 56)]
+    freeze(write_jsonl(Path("t.jsonl"), rows), "chats", **with_model(model, max_seq_length=LIMIT, overflow="truncate"))
+    assert min(len(row["messages"][0]["content"].split()) for row in read_jsonl(Path("chats/train.jsonl"))) >= 3
+
+
+@pytest.mark.parametrize("overflow", ["truncate", "split"])
+def test_a_call_written_as_text_stays_with_its_result(model, overflow):
+    row = chat(words(60), "<tool_call>a</tool_call>", "<tool_response>", "b")
+    rows, _, _ = frozen(model, [row, *chats(1)], 100, overflow=overflow)
+    assert all(each["messages"][0]["content"] != "<tool_response>" for each in rows)
+
+
+def test_a_part_with_nothing_to_train_is_rejected(model):
+    row = {"messages": [user(words(20)), assistant(words(20), weight=0), user(words(20)), assistant("b")]}
+    settings = with_model(model, max_seq_length=LIMIT, overflow="split", train_on="assistant")
+    report = check(write_jsonl(Path("t.jsonl"), [row]), **settings)
+    assert (report.ok, report.splits["train"].rows, report.dropped) == (True, 1, {"too-long": 1})
+
+
+def test_the_record_of_a_policy_survives_freezing_again(model):
+    frozen(model, [chat(words(99), "b")], overflow="truncate")
+    manifest = freeze("out", "again", num_layers=2, batch_size=1).copy.manifest
+    assert (manifest["policies"]["overflow"], manifest["changes"]) == ("truncate", {"truncated": 1})
+
+
 def test_changed_rows_are_checked_for_duplicates(model):
     rows = [chat(words(99, n), "b", "same", "again") for n in range(2)]
     settings = with_model(model, max_seq_length=LIMIT, overflow="truncate")

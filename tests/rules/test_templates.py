@@ -1,9 +1,10 @@
 """The Tokens and Mask rules, on one small template for each trap, with both engines."""
 
+import json
 from pathlib import Path
 
 import pytest
-from support import assistant, calling, chat, chats, found, system, user, with_model, words, write_jsonl
+from support import assistant, build_model, calling, chat, chats, found, system, user, with_model, words, write_jsonl
 
 from mlx_dataprep import check
 
@@ -12,6 +13,13 @@ SYSTEM = {"messages": [system("Be a forester today."), *PLAIN["messages"]]}
 THOUGHT = chat("Name a tree.", "<think>\nHm.\n</think>\n\nA birch.")
 EARLIER_THOUGHT = chat("Hi.", "<think>Hm.</think>Hello.", "Name a tree.", "A birch.")
 AS_TEXT = calling('{"port": "Bergen"}')
+
+
+def structured(result):
+    row = calling({})
+    row["messages"][2]["content"] = result
+    return row
+
 
 # The template, a row, its errors, and its warnings.
 CASES = [
@@ -44,6 +52,20 @@ CASES = [
     ("encodes-arguments", calling(), [], ["untrained-turns"]),
     ("encodes-arguments", AS_TEXT, ["arguments-double-encoded"], ["untrained-turns"]),
     ("joins-arguments", calling(), ["template-error"], []),
+    ("results-as-text", structured({"height": 3.2}), ["content-dropped"], ["untrained-turns"]),
+    ("results-as-text", structured(1), ["content-dropped"], ["untrained-turns"]),
+    ("results-as-text", calling({"on": True, "days": 1}), ["content-dropped"], ["untrained-turns"]),
+    ("results-as-text", calling({}), [], ["untrained-turns"]),
+    (
+        "results-as-text",
+        calling({}, tools=[{"name": "tide", "parameters": {"port": {}}}]),
+        ["content-dropped"],
+        ["untrained-turns"],
+    ),
+    ("results-inline", structured({"type": "sea", "height": [3.2, "m"], "high": True}), [], ["untrained-turns"]),
+    ("edits-text", chat("Hi /brief", "<aside>Hm.</aside>b", "c", "d"), [], ["content-dropped", "untrained-turns"]),
+    ("edits-text", chat("Open src/briefs/a.py", "b"), ["content-dropped"], []),
+    ("edits-text", chat("2*3", "b"), [], ["content-dropped"]),
     ("prints-date", PLAIN, [], ["template-date"]),
     ("cuts-text", PLAIN, [], []),
     ("cuts-text", chat("x" * 40, "b"), [], []),
@@ -108,9 +130,35 @@ def test_text_rows(model_with):
 
 def test_role_tokens_count_as_control_tokens_even_when_not_marked_special(model_with):
     template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<|close|>{% endfor %}"
-    model = model_with(template, plain_tokens=("<user>", "<assistant>", "<b>", "<think>", "</think>"))
+    model = model_with(template, plain_tokens=("<user>", "<assistant>", "<b>", "<think>", "</think>", "b"))
     report = check_rows(model, [chat("a <user>", "b"), chat("a <b>", "<think>x</think>b")])
     assert found(report) == [("special-token-in-content", 1)]
+
+
+def test_a_stop_token_that_only_sometimes_forms():
+    model = build_model(Path("model"))
+    described = json.loads((model / "tokenizer.json").read_text())
+    next(token for token in described["added_tokens"] if token["content"] == "<|close|>")["single_word"] = True
+    (model / "tokenizer.json").write_text(json.dumps(described))
+    rows = [chat("a.", "Done."), chat("b.", "Done")]
+    assert found(check_rows(model, rows, engine="fast"), "error") == [("no-stop-token", 2)]
+    assert check_rows(model, rows, train_on="last").changes == {"stop_token_added": 1}
+
+
+def test_marks_need_a_mask_that_honours_them(model):
+    marked = {"messages": [user("a"), assistant("b", weight=0), user("c"), assistant("d"), user("e"), assistant("f")]}
+    assert check_rows(model, [marked], turns="each").splits["train"].rows == 2
+    assert check_rows(model, [marked], turns="each").ok
+    segments = [{"segments": [{"label": False, "text": "a"}, {"label": True, "text": " b"}]}]
+    assert check_rows(model, segments, allow="ignored-weight").errors == {"untrainable-format": 1}
+    assert found(check_rows(model, segments, train_on="assistant"), "warning") == [("no-stop-token", 1)]
+
+
+def test_earlier_answers_without_a_stop_token_are_reported(model_with):
+    model = model_with(
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+    )
+    assert found(check_rows(model, [chat("a", "b", "c", "d"), PLAIN], train_on="assistant")) == [("no-stop-token", 1)]
 
 
 def test_beyond_the_context(model_with):
