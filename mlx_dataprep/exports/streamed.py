@@ -29,7 +29,7 @@ from mlx_dataprep.sources.files import find_files
 from mlx_dataprep.sources.hub import needs_datasets
 
 _BYTES_PER_WORKER = 2**21
-_MOST_BY_DEFAULT = 4  # each holds a tokenizer, and more would take over a gigabyte together
+_MOST_BY_DEFAULT = 3  # each holds a tokenizer, and more would take about a gigabyte together
 
 
 def local_files(session: Session) -> list[str]:
