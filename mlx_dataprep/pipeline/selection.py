@@ -113,8 +113,9 @@ class Selector:
                 kind, name = leading, "train"
             for other in map(Kind, np.flatnonzero(counts).tolist()):
                 if other != kind:
-                    apart = other in PAIRED or kind in PAIRED
-                    hint = "These need different trainers. Keep them in separate runs." if apart else ""
+                    hint = "Train on them in separate runs, or use --drop mixed-formats."
+                    if {other, kind} == {Kind.CHAT, Kind.COMPLETION}:
+                        hint = "Add --type auto, which makes chats of both."
                     message = f"A {other.label} row, but {name} is {kind.label} data."
                     table.ledger.add(rows[own == other], Fault("mixed-formats", message, hint))
         return kinds

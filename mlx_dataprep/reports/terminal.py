@@ -11,7 +11,7 @@ from mlx_dataprep.reports.outline import Grid, Group
 from mlx_dataprep.reports.plan import plan_lines
 from mlx_dataprep.reports.text import one_line, paint
 
-_SHOWN, _BAR = 5, 40
+_SHOWN, _SETTINGS_SHOWN, _BAR = 5, 60, 40
 
 
 def report_text(report: Report, colour: bool, outcome: str = "") -> str:
@@ -64,6 +64,13 @@ def histogram_lines(lengths: Lengths, limit: int) -> list[str]:
 def group_lines(group: Group, colour: bool) -> Iterator[str]:
     title = paint(f"{group.severity} {group.rule}", "red" if group.severity == "error" else "yellow", colour)
     yield f"{title}: {group.extent}" if group.extent else title
+    if all(finding.line is None for finding in group.findings) and len(group.hints) > 1:
+        # Settings are few, and each has its own remedy.
+        for finding in group.findings[:_SETTINGS_SHOWN]:
+            text = f"{finding.file}: {finding.message}" if finding.file else finding.message
+            yield from (f"  {one_line(text)}", paint(f"    hint: {one_line(finding.hint)}", "cyan", colour))
+        yield from [f"  ... and {group.count - _SETTINGS_SHOWN:,} more"] * (group.count > _SETTINGS_SHOWN)
+        return
     shown = group.findings[: 1 if group.of_template else _SHOWN]
     # A rare cause must not hide behind a common one.
     hints = {finding.hint for finding in shown}

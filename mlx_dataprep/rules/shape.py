@@ -82,6 +82,9 @@ def _problem(record: Any, kind: Kind, contract: Contract) -> Fault | None:
     if kind is Kind.UNREADABLE:
         keys = ", ".join(map(quoted, list(record)[:6])) or "no keys"
         return invalid(f"The row has {keys}, not {features.chat}, {features.text}, or {' and '.join(features[:2])}.")
+    if kind is Kind.CHAT and record.get("label") is False:
+        hint = "Add --type kto, or --type messages if the label does not judge the answer."
+        return Fault("foreign-format", "The row is labelled as a bad answer, as in KTO, and would be learned.", hint)
     if contract.strict and kind is not Kind.CHAT:
         return Fault("invalid-record", f"A {kind.label} row; --strict takes only chats.", "Remove --strict.")
     if kind is Kind.SEGMENTS:

@@ -128,7 +128,9 @@ def _recipe_values(content: dict[str, Any], faults: list[Fault]) -> dict[str, An
 
 def _unknown(name: str, *, ours: bool) -> Fault:
     here, there = (OPTION_FIELDS, TRAINER_FIELDS) if ours else (TRAINER_FIELDS, OPTION_FIELDS)
-    if name in there:
+    if name == "strict" and not ours:
+        hint = "Remove it. Axolotl's strict is not this product's, which goes under dataprep:"
+    elif name in there:
         hint = f"Move {name} {'to the top level' if ours else 'under dataprep:'}"
     elif right := _OTHER_NAMES.get(name) or closest(name, [*here, "dataprep", *_MIX_KEYS]):
         hint = f"Use {right}"

@@ -45,6 +45,13 @@ def test_a_flood_of_findings_stays_readable():
     assert len(done.stdout.splitlines()) < 20
 
 
+def test_each_bad_setting_is_listed_with_its_own_hint():
+    Path("r.yaml").write_text("".join(f"odd{n}: 1\n" for n in range(9)) + "base_model: x")
+    lines = cli("check", write_jsonl(Path("t.jsonl"), chats(1)), "-c", "r.yaml").stdout.splitlines()
+    at = next(number for number, line in enumerate(lines) if "base_model" in line)
+    assert lines[at + 1] == "    hint: Use model."
+
+
 def test_a_fault_of_the_template_is_said_once(model_with):
     done = cli("check", write_jsonl(Path("t.jsonl"), chats(8)), "--model", model_with("no-stop"), "--num-layers", 2)
     assert "error no-stop-token: every row, with this model's template" in done.stdout

@@ -42,6 +42,7 @@ ERRORS = [
     ("foreign-format", {"instruction": "Why?", "output": "So."}),
     ("foreign-format", {"conversations": [{"from": "human", "value": "Why?"}]}),
     ("foreign-format", row(Q, assistant([{"type": "text", "text": "So."}]))),
+    ("foreign-format", row(Q, A, label=False)),
     ("unsupported-media", row(user([{"type": "image_url", "image_url": {}}]), A)),
     ("mixed-formats", {"text": "hello"}),
     ("mixed-formats", row(Q, A, prompt="a", completion="b")),
