@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from mlx_dataprep.frozen.verify import verify
 from runs import ENDLESS, descendants, is_gone, read_record, started, train, train_command, wait_for
 from support import chats, cli, read_jsonl, write_data
 
 from mlx_dataprep.errors import SourceError
+from mlx_dataprep.frozen.verify import verify
 from mlx_dataprep.model.files import resolve_model
 from mlx_dataprep.settings.trainer import Trainer
 from mlx_dataprep.training.job import Job
