@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mlx_dataprep.exports.reading import verify_any
-from mlx_dataprep.frozen.session import Session, Tampered
+from mlx_dataprep.frozen.opened import Opened, Tampered
 from mlx_dataprep.frozen.verify import Verification
 from mlx_dataprep.frozen.writer import FrozenCopy
 from mlx_dataprep.pipeline.report import Report
@@ -28,9 +28,9 @@ class FreezeResult:
         return self.copy is not None
 
 
-def _open(data: AnyPath | Sequence[AnyPath] | None, config: AnyPath | None, settings: dict[str, Any]) -> Session:
+def _open(data: AnyPath | Sequence[AnyPath] | None, config: AnyPath | None, settings: dict[str, Any]) -> Opened:
     paths = [data] if isinstance(data, str | os.PathLike) else data or []
-    return Session.open([os.fspath(path) for path in paths], load_settings(settings, config))
+    return Opened.open([os.fspath(path) for path in paths], load_settings(settings, config))
 
 
 def check(data: AnyPath | Sequence[AnyPath] | None = None, *, config: AnyPath | None = None, **settings: Any) -> Report:
@@ -51,9 +51,9 @@ def freeze(
 ) -> FreezeResult:
     """Check, and if that passes write the read-only copy to `out`, by default frozen/<id>."""
     try:
-        session = _open(data, config, settings | {"out": out})
-        with session.check() as checked:
-            return FreezeResult(checked.report, session.freeze(checked) if checked.report.ok else None)
+        opened = _open(data, config, settings | {"out": out})
+        with opened.check() as checked:
+            return FreezeResult(checked.report, opened.freeze(checked) if checked.report.ok else None)
     except Tampered as error:
         return FreezeResult(error.report, None)
 

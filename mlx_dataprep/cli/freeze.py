@@ -21,5 +21,5 @@ def freeze(
     from mlx_dataprep.pipeline.check import Purpose
 
     output = Output(as_json, rows, report, excerpts)
-    with passing(paths or [], settings, output, Purpose()) as (session, checked):
-        tell(checked.report, output, session.freeze(checked))
+    with passing(paths or [], settings, output, Purpose()) as (opened, checked):
+        tell(checked.report, output, opened.freeze(checked))

@@ -11,7 +11,7 @@ import typer
 from mlx_dataprep.cli import console
 from mlx_dataprep.cli.arguments import Output
 from mlx_dataprep.errors import OutputError, UsageError
-from mlx_dataprep.frozen.session import Session, Tampered
+from mlx_dataprep.frozen.opened import Opened, Tampered
 from mlx_dataprep.frozen.writer import FrozenCopy
 from mlx_dataprep.model.files import ModelFiles
 from mlx_dataprep.pipeline.check import Checked, Purpose
@@ -51,18 +51,18 @@ def tell(report: Report, output: Output, frozen: FrozenCopy | None = None) -> No
 @contextmanager
 def passing(
     paths: list[str], settings: Settings, output: Output, purpose: Purpose, needs_model: str | None = None
-) -> Iterator[tuple[Session, Checked]]:
+) -> Iterator[tuple[Opened, Checked]]:
     """The block runs only for a check that passed. Any other is told, and ends the command."""
     if output.report:
         refuse_unknown_format(output.report)
     elif output.excerpts:
         raise UsageError("--excerpts go into a report. Add --report FILE.")
     try:
-        session = Session.open(paths, settings, console.progress, needs_model="--rows" if output.rows else needs_model)
-        with session.check(purpose) as checked:
-            _write_files(session, checked, output)
+        opened = Opened.open(paths, settings, console.progress, needs_model="--rows" if output.rows else needs_model)
+        with opened.check(purpose) as checked:
+            _write_files(opened, checked, output)
             if checked.report.ok:
-                yield session, checked
+                yield opened, checked
                 return
             report = checked.report
     except Tampered as error:
@@ -71,11 +71,11 @@ def passing(
     raise typer.Exit(console.FAILED)
 
 
-def _write_files(session: Session, checked: Checked, output: Output) -> None:
-    inputs = [*checked.table.files, *filter(None, [session.settings.recipe])]
+def _write_files(opened: Opened, checked: Checked, output: Output) -> None:
+    inputs = [*checked.table.files, *filter(None, [opened.settings.recipe])]
     for path in filter(None, (output.rows, output.report)):
         refuse_inputs(path, inputs)
-        if session.copy and Path(path).resolve().parent == session.copy.path.resolve():
+        if opened.copy and Path(path).resolve().parent == opened.copy.path.resolve():
             raise OutputError(f"{path} would change the frozen copy. Write it elsewhere.")
     if output.rows:
         write_rows(checked, output.rows)
@@ -85,12 +85,12 @@ def _write_files(session: Session, checked: Checked, output: Output) -> None:
 
 def gate(paths: list[str], settings: Settings, *, launching: bool, output: Output) -> Passed:
     """All that comes before a launch. With --json, printing a pass is left to the caller."""
-    with passing(paths, settings, output, Purpose(to_train=True, launching=launching), "train") as (session, checked):
-        frozen, report = session.freeze(checked), checked.report
+    with passing(paths, settings, output, Purpose(to_train=True, launching=launching), "train") as (opened, checked):
+        frozen, report = opened.freeze(checked), checked.report
         if not output.as_json:
             tell(report, output, frozen)
-        assert session.model
-        return Passed(checked.settings, session.model, report.plan, frozen, _widest(checked), document(report, frozen))
+        assert opened.model
+        return Passed(checked.settings, opened.model, report.plan, frozen, _widest(checked), document(report, frozen))
 
 
 def _widest(checked: Checked) -> list[int]:

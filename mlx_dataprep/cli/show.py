@@ -27,19 +27,19 @@ def show(
     """
     if paths and len(paths) == 1 and _shown_as_export(paths[0], settings, split, line, tokens):
         return
-    from mlx_dataprep.frozen.session import Session, Tampered
+    from mlx_dataprep.frozen.opened import Opened, Tampered
     from mlx_dataprep.pipeline.preview import preview
     from mlx_dataprep.reports.preview import preview_lines
     from mlx_dataprep.rules.catalog import Waivers
 
     try:
-        session = Session.open(paths or [], settings, console.progress, needs_model="show")
+        opened = Opened.open(paths or [], settings, console.progress, needs_model="show")
     except Tampered as error:
         console.progress.note(f"error: {error}")
         raise typer.Exit(console.FAILED) from None
-    assert session.model
-    previews = preview(session.request, session.model, session.settings, split, line, console.progress)
-    waivers, colour = Waivers.of(session.settings.options), console.use_colour()
+    assert opened.model
+    previews = preview(opened.request, opened.model, opened.settings, split, line, console.progress)
+    waivers, colour = Waivers.of(opened.settings.options), console.use_colour()
     console.show("\n\n".join("\n".join(preview_lines(p, waivers, colour=colour, list_tokens=tokens)) for p in previews))
     raise typer.Exit(console.PASSED if all(each.tokens for each in previews) else console.FAILED)
 

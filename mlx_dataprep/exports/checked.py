@@ -11,7 +11,7 @@ from mlx_dataprep.exports.documents import INPUT_IDS, Documents, Numbers, Writte
 from mlx_dataprep.exports.feed import start_exporting, windows
 from mlx_dataprep.exports.layout import Layout
 from mlx_dataprep.exports.parquet import Shape, write_parquet
-from mlx_dataprep.frozen.session import Session
+from mlx_dataprep.frozen.opened import Opened
 from mlx_dataprep.model.engine import Facts
 from mlx_dataprep.pipeline.check import Checked
 from mlx_dataprep.pipeline.index import Rows
@@ -21,16 +21,16 @@ from mlx_dataprep.records import Json
 _ARRAYS = ("ids", "trained", "bounds")
 
 
-def holds_tokens(session: Session) -> bool:
+def holds_tokens(opened: Opened) -> bool:
     """Is the data a frozen copy whose stored ids are the ones asked for?"""
-    manifest, options = session.earlier, session.settings.options
+    manifest, options = opened.earlier, opened.settings.options
     return bool(
-        session.copy
-        and session.model
-        and all(f"{spec.into}.{name}.npy" in manifest["files"] for spec in session.request.specs for name in _ARRAYS)
-        and (manifest.get("model") or {}).get("files") == session.model.hashes
+        opened.copy
+        and opened.model
+        and all(f"{spec.into}.{name}.npy" in manifest["files"] for spec in opened.request.specs for name in _ARRAYS)
+        and (manifest.get("model") or {}).get("files") == opened.model.hashes
         and (manifest.get("settings") or {}).get("train_on") == options.train_on
-        and "max_seq_length" not in session.settings.given
+        and "max_seq_length" not in opened.settings.given
         and (options.turns, options.tool_arguments) == ("keep", None)
     )
 

@@ -1,7 +1,6 @@
 """A worker's job: lines of JSONL to token ids, through a handler."""
 
 import codecs
-import json
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -13,7 +12,7 @@ from mlx_dataprep.formats.fields import Unconvertible
 from mlx_dataprep.model.engine import REFERENCE, Batch, Engine
 from mlx_dataprep.model.probes import Probe, Witness
 from mlx_dataprep.sources.blocks import Block
-from mlx_dataprep.sources.json_text import BadJson, parse_json
+from mlx_dataprep.sources.json_text import BadJson, parse_leniently
 from mlx_dataprep.sources.raw import too_long
 
 EMPTY = "empty-content"
@@ -117,15 +116,4 @@ def _parsed(line: bytes) -> tuple[Any, list[Fault]]:
             return record, []
     except (orjson.JSONDecodeError, orjson.JSONEncodeError):
         pass
-    try:
-        return parse_json(line), []
-    except BadJson as error:
-        if error.fault.rule not in ("duplicate-key", "nonstandard-constant"):
-            raise
-        fault = error.fault
-    # These two can be allowed, so the row is read on.
-    try:
-        lenient = json.dumps(json.loads(line, parse_constant=lambda _: None, parse_float=lambda _: 0.0))
-    except (ValueError, RecursionError):
-        raise BadJson(Fault("invalid-json", "Not valid JSON, further on in the line.")) from None
-    return parse_json(lenient), [fault]
+    return parse_leniently(line)

@@ -15,7 +15,7 @@ from mlx_dataprep.progress import Progress
 from mlx_dataprep.records import Json, SourceFile
 from mlx_dataprep.settings.dataset import DatasetSpec
 from mlx_dataprep.sources.blocks import BLOCK_BYTES, Block, survey
-from mlx_dataprep.sources.files import is_plain_jsonl
+from mlx_dataprep.sources.files import needs_no_staging
 from mlx_dataprep.sources.raw import BadRow
 
 _WINDOW_BYTES = 2**23
@@ -43,8 +43,7 @@ class Feed:
 
     def survey(self) -> None:
         for spec in self._specs:
-            is_as_it_is = not (spec.type or spec.mapping or spec.hub or spec.hub_config or spec.hub_split)
-            if is_as_it_is and is_plain_jsonl(Path(spec.path), spec.encoding):
+            if needs_no_staging(spec):
                 self._progress.start(f"Reading {spec.path}", Path(spec.path).stat().st_size)
                 self._surveys[spec.path] = survey(Path(spec.path), self._limit, self._progress)
 

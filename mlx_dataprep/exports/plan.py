@@ -15,7 +15,7 @@ from mlx_dataprep.exports.vocabulary import model_name
 from mlx_dataprep.formats.detect import looks_like
 from mlx_dataprep.formats.native import Features, kind_of
 from mlx_dataprep.formats.table import builtin_name, custom_type
-from mlx_dataprep.frozen.session import Session
+from mlx_dataprep.frozen.opened import Opened
 from mlx_dataprep.pipeline.convert import RULES
 from mlx_dataprep.pipeline.staging import Converted, Intake
 from mlx_dataprep.records import Kind
@@ -31,7 +31,7 @@ _FOUND_WHILE_STREAMING = {*RULES, EMPTY, "blank-line", "byte-order-mark"}
 
 @dataclass(frozen=True)
 class Plan:
-    session: Session
+    opened: Opened
     handler: Handler | None  # None: the model's chat template makes the tokens
     needs_check: bool
     with_labels: bool
@@ -65,12 +65,12 @@ def _handler_type(options: ExportOptions, settings: Settings) -> str | None:
         ) from None
 
 
-def make_plan(options: ExportOptions, format: Format, session: Session) -> Plan:
-    settings, notes = session.settings, session.request.notes
-    if session.model is None and (format != "parquet" or "train_on" in settings.given):
-        way = notes[-1] if session.copy and notes else "Add --model, or --tokenizer-type with its files."
+def make_plan(options: ExportOptions, format: Format, opened: Opened) -> Plan:
+    settings, notes = opened.settings, opened.request.notes
+    if opened.model is None and (format != "parquet" or "train_on" in settings.given):
+        way = notes[-1] if opened.copy and notes else "Add --model, or --tokenizer-type with its files."
         raise UsageError(f"Token ids need a tokenizer. {way}")
-    is_text = _is_text(options, format, session)
+    is_text = _is_text(options, format, opened)
     train_on = settings.options.train_on or ("last" if options.handler or settings.trainer.mask_prompt else "assistant")
     handler: Handler | None = None
     keys = options.json_keys or (settings.trainer.text_feature,)
@@ -84,13 +84,13 @@ def make_plan(options: ExportOptions, format: Format, session: Session) -> Plan:
     if options.split_sentences and not is_text:
         notes.append("--split-sentences splits only plain text, so each row stays whole.")
 
-    reason = _reason_to_check(session)
+    reason = _reason_to_check(opened)
     if reason and handler and (not is_text or len(keys) > 1):
         raise UsageError(
             f"{reason} cannot be combined with an instruction handler or several --json-keys. Apply it first, with"
             " 'mlx-dataprep freeze' or 'split', and export that folder."
         )
-    values: dict[str, Any] = {"train_on": None if handler or not session.model else train_on, "mask_prompt": False}
+    values: dict[str, Any] = {"train_on": None if handler or not opened.model else train_on, "mask_prompt": False}
     values["allow"] = (*settings.options.allow, *_HARMLESS)
     if (is_text or handler) and EMPTY not in settings.options.allow:
         values["drop"] = (*settings.options.drop, EMPTY)
@@ -99,18 +99,18 @@ def make_plan(options: ExportOptions, format: Format, session: Session) -> Plan:
     if is_text:
         values["text_feature"] = keys[0]
     with_labels = not is_text and (format != "bin" or bool(settings.options.train_on))
-    session = replace(session, settings=settings.with_values(**values))
-    return Plan(session, handler, handler is None or bool(reason), with_labels)
+    opened = replace(opened, settings=settings.with_values(**values))
+    return Plan(opened, handler, handler is None or bool(reason), with_labels)
 
 
-def _is_text(options: ExportOptions, format: Format, session: Session) -> bool:
+def _is_text(options: ExportOptions, format: Format, opened: Opened) -> bool:
     if options.handler in (INSTRUCTION, BELLE):
         return False
     if options.handler == PRETRAIN or (options.json_keys and not options.custom_type):
         return True
-    features = Contract.of(session.settings).features
-    for spec in session.request.specs:
-        intake = Intake(spec, max_line_bytes=session.settings.options.max_line_bytes)
+    features = Contract.of(opened.settings).features
+    for spec in opened.request.specs:
+        intake = Intake(spec, max_line_bytes=opened.settings.options.max_line_bytes)
         rows = [row.row for row in islice(intake, 200) if isinstance(row, Converted)]
         if rows:
             return 2 * sum(_reads_as_text(row, features, format) for row in rows) > len(rows)
@@ -124,9 +124,9 @@ def _reads_as_text(row: Any, features: Features, format: Format) -> bool:
     return looks_like(row) in (None, "text")
 
 
-def _reason_to_check(session: Session) -> str | None:
+def _reason_to_check(opened: Opened) -> str | None:
     """The flag, if any, that needs all the rows to be known before one is written."""
-    settings, options = session.settings, session.settings.options
+    settings, options = opened.settings, opened.settings.options
     reasons = {
         "--valid-size": options.valid_size,
         "--test-size": options.test_size,

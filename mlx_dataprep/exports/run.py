@@ -16,14 +16,14 @@ from mlx_dataprep.exports.parquet import pyarrow
 from mlx_dataprep.exports.place import Place
 from mlx_dataprep.exports.plan import NO_LIMIT, Plan, make_plan, stated_settings
 from mlx_dataprep.exports.pretraining import TextHandler
-from mlx_dataprep.exports.sources import open_session
+from mlx_dataprep.exports.sources import open_data
 from mlx_dataprep.exports.streamed import Stream, local_files
 from mlx_dataprep.exports.vocabulary import TOKENIZER_FILE, is_from_files
 from mlx_dataprep.frozen.files import portable, portable_names
 from mlx_dataprep.frozen.manifest import REJECTED, describe, seal
+from mlx_dataprep.frozen.opened import Opened, Tampered
 from mlx_dataprep.frozen.rejected import write_rejected
 from mlx_dataprep.frozen.reuse import remember_local
-from mlx_dataprep.frozen.session import Session, Tampered
 from mlx_dataprep.frozen.writer import describe_model, describe_sources, describe_split
 from mlx_dataprep.pipeline.check import Checked, Purpose
 from mlx_dataprep.pipeline.engines import Tokenizers
@@ -44,16 +44,16 @@ def run_export(options: ExportOptions, settings: Settings, progress: Progress = 
     outcome = Outcome(place, settings.options.max_findings)
     with scratch_folder() as scratch, suppress(Refused):
         try:
-            session = open_session(options.source, stated_settings(options, settings, scratch), scratch, progress)
+            opened = open_data(options.source, stated_settings(options, settings, scratch), scratch, progress)
         except Tampered as error:
             outcome.begin(error.report)
             return outcome
-        plan = make_plan(options, format, session)
+        plan = make_plan(options, format, opened)
         by_sentence = options.split_sentences and isinstance(plan.handler, TextHandler)
         layout = Layout(format, place, options.append_eod, by_sentence, plan.with_labels, bool(options.handler))
-        outcome.notes = list(session.request.notes)
+        outcome.notes = list(opened.request.notes)
         vocabulary = filter(None, (options.tokenizer.vocab_file, options.tokenizer.merge_file))
-        with place.draft([*local_files(session), *vocabulary], outcome.notes) as draft:
+        with place.draft([*local_files(opened), *vocabulary], outcome.notes) as draft:
             _Export(options, plan, layout, outcome, draft, scratch).run()
     outcome.rename(scratch / "pipes")
     return outcome
@@ -64,39 +64,39 @@ class _Export:
         self, options: ExportOptions, plan: Plan, layout: Layout, outcome: Outcome, draft: Path, scratch: Path
     ) -> None:
         self._options, self._plan, self._layout, self._outcome, self._draft = options, plan, layout, outcome, draft
-        self._session = session = plan.session
+        self._opened = opened = plan.opened
         self._prefix = layout.place.prefix
-        own = session.settings.options
-        cache, trust = Cache.open(own.cache, own.cache_size), session.settings.trainer.trust_remote_code
-        self._tokenizers = Tokenizers(session.model, trust, cache, scratch, session.progress) if session.model else None
+        own = opened.settings.options
+        cache, trust = Cache.open(own.cache, own.cache_size), opened.settings.trainer.trust_remote_code
+        self._tokenizers = Tokenizers(opened.model, trust, cache, scratch, opened.progress) if opened.model else None
 
     def run(self) -> None:
         """Fill the draft and seal it, or raise Refused."""
-        body = self._checked(self._session) if self._plan.needs_check else self._streamed(None)
+        body = self._checked(self._opened) if self._plan.needs_check else self._streamed(None)
         self._outcome.manifest = self._sealed(body)
 
-    def _checked(self, session: Session) -> Json:
-        stored = session.copy.path if session.copy and not self._plan.handler and holds_tokens(session) else None
-        makes_tokens = not (stored or self._plan.handler) or session.settings.trainer.max_seq_length < NO_LIMIT
-        with (session if makes_tokens else replace(session, model=None)).check(Purpose(for_trainer=False)) as checked:
+    def _checked(self, opened: Opened) -> Json:
+        stored = opened.copy.path if opened.copy and not self._plan.handler and holds_tokens(opened) else None
+        makes_tokens = not (stored or self._plan.handler) or opened.settings.trainer.max_seq_length < NO_LIMIT
+        with (opened if makes_tokens else replace(opened, model=None)).check(Purpose(for_trainer=False)) as checked:
             self._outcome.begin(checked.report)
             if checked.report.ok:
                 self._outcome.notes[:] = checked.report.notes
                 self._tokenizers = checked.tokenizers or self._tokenizers
                 body = self._streamed(checked) if self._plan.handler else self._rendered(checked, stored)
                 return body | {"sources": describe_sources(checked)}
-        specs = [replace(spec, type=spec.type or "auto") for spec in session.request.specs]
-        if "foreign-format" not in checked.report.errors or specs == session.request.specs:
+        specs = [replace(spec, type=spec.type or "auto") for spec in opened.request.specs]
+        if "foreign-format" not in checked.report.errors or specs == opened.request.specs:
             raise Refused
-        return self._checked(replace(session, request=replace(session.request, specs=specs)))
+        return self._checked(replace(opened, request=replace(opened.request, specs=specs)))
 
     def _streamed(self, checked: Checked | None) -> Json:
         assert self._plan.handler and self._tokenizers
-        stream = Stream(self._session, self._plan.handler, self._layout, self._outcome, checked)
+        stream = Stream(self._opened, self._plan.handler, self._layout, self._outcome, checked)
         splits = stream.write(self._draft, self._tokenizers)
         if not self._outcome.ok:
             raise Refused
-        sources, copy = stream.feed.sources, self._session.copy
+        sources, copy = stream.feed.sources, self._opened.copy
         if copy and {each["sha256"] for each in sources} - {each["sha256"] for each in copy.manifest["files"].values()}:
             raise changed(copy.path)
         names = portable([each["name"] for each in sources])
@@ -109,7 +109,7 @@ class _Export:
     def _rendered(self, checked: Checked, stored: Path | None) -> Json:
         if self._outcome.rejected:
             write_rejected(checked, self._draft / f"{self._prefix}{REJECTED}", portable_names(checked.table))
-        rows, tokenizers = CheckedRows(checked, stored, self._session.progress), self._tokenizers
+        rows, tokenizers = CheckedRows(checked, stored, self._opened.progress), self._tokenizers
         paired = next((kind.label for kind in checked.selection.kinds.values() if kind in PAIRED), None)
         if self._layout.format == "parquet":
             if paired and tokenizers:
@@ -124,7 +124,7 @@ class _Export:
         return {"dtype": self._layout.dtype(tokenizers.facts), "splits": splits}
 
     def _sealed(self, body: Json) -> Json:
-        draft, settings, model = self._draft, self._session.settings, describe_model(self._tokenizers)
+        draft, settings, model = self._draft, self._opened.settings, describe_model(self._tokenizers)
         if model and self._tokenizers:
             facts, files = self._tokenizers.facts, self._tokenizers.files
             model |= {"vocab_size": facts.vocab_size, "eos_id": facts.eos_id}
@@ -133,7 +133,7 @@ class _Export:
             else:
                 remember_local(files)
         splits: dict[str, Written] = body.pop("splits")
-        self._session.progress.start("Hashing")
+        self._opened.progress.start("Hashing")
         rows = {f"{self._prefix}{REJECTED}": self._outcome.rejected}
         manifest = {
             "format": self._layout.format,
@@ -149,7 +149,7 @@ class _Export:
         return seal(draft, "export", manifest, self._prefix)
 
     def _token_settings(self, has_labels: bool) -> Json:
-        handler, settings = self._plan.handler, self._session.settings
+        handler, settings = self._plan.handler, self._opened.settings
         train_on = handler.train_on if isinstance(handler, InstructionHandler) else settings.options.train_on
         text = handler if isinstance(handler, TextHandler) else None
         return {

@@ -12,7 +12,7 @@ from pathlib import Path
 from mlx_dataprep.errors import SourceError, UsageError, first_line
 from mlx_dataprep.exports.options import SourceOptions
 from mlx_dataprep.frozen.manifest import MANIFEST, BadManifest, is_sealed, parse, read_small
-from mlx_dataprep.frozen.session import Session
+from mlx_dataprep.frozen.opened import Opened
 from mlx_dataprep.pipeline.check import find_model
 from mlx_dataprep.pipeline.inputs import Request, find_sources
 from mlx_dataprep.progress import Progress
@@ -25,14 +25,14 @@ from mlx_dataprep.sources.hub import is_hub_name, needs_datasets
 from mlx_dataprep.storage.atomic import writing
 
 
-def open_session(options: SourceOptions, settings: Settings, scratch: Path, progress: Progress) -> Session:
+def open_data(options: SourceOptions, settings: Settings, scratch: Path, progress: Progress) -> Opened:
     if options.paths and options.merged:
         raise UsageError("The data is named twice, as an argument and with --input. Keep one.")
     paths = [_kept(os.path.expanduser(path), scratch) for path in options.paths or filter(None, [options.merged])]
     if not (paths or settings.recipe or options.load_arguments):
         raise UsageError("Name the data: files, a folder, a Hub dataset or a frozen copy.")
     if not options.load_arguments and (not paths or (len(paths) == 1 and is_sealed(Path(paths[0])))):
-        return Session.open(paths, settings, progress)
+        return Opened.open(paths, settings, progress)
     request = Request([])
     if options.load_arguments:
         request.specs = [_loaded_by_arguments(paths, options.load_arguments, settings)]
@@ -45,7 +45,7 @@ def open_session(options: SourceOptions, settings: Settings, scratch: Path, prog
     if options.streaming:
         request.specs = list(map(_streamed, request.specs))
     request.specs.sort(key=lambda spec: SPLITS.index(spec.into))
-    return Session(settings, request, find_model(settings, progress), progress)
+    return Opened(settings, request, find_model(settings, progress), progress)
 
 
 def _kept(path: str, scratch: Path) -> str:

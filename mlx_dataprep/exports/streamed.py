@@ -17,8 +17,8 @@ from mlx_dataprep.exports.outcome import Outcome
 from mlx_dataprep.findings import Fault
 from mlx_dataprep.frozen.files import portable, portable_names
 from mlx_dataprep.frozen.manifest import REJECTED
+from mlx_dataprep.frozen.opened import Opened
 from mlx_dataprep.frozen.rejected import write_rejected
-from mlx_dataprep.frozen.session import Session
 from mlx_dataprep.pipeline.check import Checked
 from mlx_dataprep.pipeline.engines import Tokenizers
 from mlx_dataprep.pipeline.pool import Pool, default_workers
@@ -32,31 +32,31 @@ _BYTES_PER_WORKER = 2**21
 _MOST_BY_DEFAULT = 3  # each holds a tokenizer, and more would take about a gigabyte together
 
 
-def local_files(session: Session) -> list[str]:
+def local_files(opened: Opened) -> list[str]:
     names = []
-    for spec in session.request.specs:
+    for spec in opened.request.specs:
         with suppress(SourceError):
             names += find_files(spec)
     return names
 
 
 class Stream:
-    """With `checked`, the rows are the ones that it selected. Without, they are all those of the session's sources."""
+    """With `checked`, the rows are the ones that it selected. Without, they are all those of the opened sources."""
 
     def __init__(
-        self, session: Session, handler: Handler, layout: Layout, outcome: Outcome, checked: Checked | None = None
+        self, opened: Opened, handler: Handler, layout: Layout, outcome: Outcome, checked: Checked | None = None
     ) -> None:
-        self._session, self._layout, self._outcome, self._checked = session, layout, outcome, checked
-        self._options = options = session.settings.options
+        self._opened, self._layout, self._outcome, self._checked = opened, layout, outcome, checked
+        self._options = options = opened.settings.options
         self._waivers = Waivers.of(options)
         self._encoder = Encoder(handler, self._waivers.drop, options.max_line_bytes)
-        self._files = checked.table.files if checked else local_files(session)
+        self._files = checked.table.files if checked else local_files(opened)
         self._names = dict(zip(self._files, portable(self._files), strict=True))
-        self.feed = Feed([] if checked else session.request.specs, options.max_line_bytes, session.progress)
+        self.feed = Feed([] if checked else opened.request.specs, options.max_line_bytes, opened.progress)
 
     def write(self, draft: Path, tokenizers: Tokenizers) -> dict[str, Written]:
         size = sum(map(os.path.getsize, filter(os.path.isfile, self._files)))
-        if any(map(needs_datasets, self._session.request.specs)):
+        if any(map(needs_datasets, self._opened.request.specs)):
             size = max(size, 2**30)
         wanted = self._options.workers or min(default_workers(), _MOST_BY_DEFAULT)
         # Command lines written for a server ask for dozens.
@@ -65,7 +65,7 @@ class Stream:
                 type(self._encoder.handler).__module__, "mlx_dataprep.pipeline.engines", "mlx_dataprep.model.fast"
             )
             self.feed.survey()
-            self._session.progress.start("Loading the tokenizer")
+            self._opened.progress.start("Loading the tokenizer")
             splits, engine = tokenizers.attempt(
                 self._options.engine, size, lambda name: self._attempt(draft, tokenizers, name, pool)
             )
@@ -82,7 +82,7 @@ class Stream:
         waiting: deque[Chunk] = deque()
 
         def jobs() -> Iterator[Block | bytes]:
-            for chunk in selected_chunks(checked, self._session.progress) if checked else self.feed:
+            for chunk in selected_chunks(checked, self._opened.progress) if checked else self.feed:
                 waiting.append(chunk)
                 yield chunk.job
 
@@ -92,7 +92,7 @@ class Stream:
             for split, own in groupby(self._judged(results), lambda pair: pair[0])
         }
         outcome.add(map(self._waivers.finding, self.feed.faults))
-        for spec in self._session.request.specs:
+        for spec in self._opened.request.specs:
             if outcome.ok and not splits.get(spec.into, Written()).tokens:
                 fault = Fault("empty-dataset", f"The {spec.into} split has no text.", "Name a source that holds some.")
                 outcome.add([self._waivers.finding(fault.at(spec.path))])

@@ -35,6 +35,12 @@ def shape_of(messages: list[Message]) -> tuple[Shape, list[str]] | None:
     return tuple(shape), texts
 
 
+def stand_ins(shape: Shape) -> list[Message]:
+    """Messages of this shape, with placeholders for texts."""
+    parts = [(part, "", "") if isinstance(part, str) else part for part in shape]
+    return [{"role": role, "content": f"{a}{placeholder(n)}{b}"} for n, (role, a, b) in enumerate(parts)]
+
+
 def filler(traced: str) -> Fill:
     """A function from the texts to the string that `traced` stands for."""
     escaped = traced.replace("{", "{{").replace("}", "}}")
@@ -62,8 +68,7 @@ class Skeletons:
         return self._known[key]
 
     def _trace(self, shape: Shape, prompt: bool) -> Skeleton | None:
-        parts = [(part, "", "") if isinstance(part, str) else part for part in shape]
-        messages = [{"role": role, "content": f"{a}{placeholder(n)}{b}"} for n, (role, a, b) in enumerate(parts)]
+        messages = stand_ins(shape)
         reordered = [dict(reversed(message.items())) for message in messages]
         conditions = Conditions()
         try:

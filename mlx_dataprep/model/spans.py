@@ -1,6 +1,8 @@
 """The exact mask: which tokens of a row are targets."""
 
 import re
+from array import array
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby, takewhile
@@ -17,7 +19,7 @@ _UNFINISHED = re.compile(r"[<\[][^\s<>\[\]]*\Z")
 
 @dataclass
 class Masked:
-    ids: list[int]
+    ids: "array[int]"
     trained: bytearray  # 1 for each target
     added_stop: bool = False
     open_turns: list[int] = field(default_factory=list)  # the trained answers that no stop token ends
@@ -30,20 +32,33 @@ def is_trained(messages: list[Message], index: int, train_on: str) -> bool:
     return train_on == "all" or weight == 1 or messages[index]["role"] == "assistant"
 
 
+def turns(rendering: Rendering, train_on: str) -> Iterator[tuple[int, int, int]]:
+    """The message, first character and end of each stretch that is trained, or under `all` could be left out.
+
+    A turn runs from the end of the header that generation would supply through its stop token. A template can print a
+    tool's result between two parts of one message, so a message can have several.
+    """
+    begun = set()
+    for index, run in groupby(rendering.placed, lambda piece: piece.message):
+        if train_on == "all" or is_trained(rendering.messages, index, train_on):
+            pieces = list(run)
+            yield (
+                index,
+                pieces[0].start if index in begun else turn_start(rendering, index),
+                _turn_end(rendering, pieces[-1]),
+            )
+            begun.add(index)
+
+
 def exact_mask(rendering: Rendering, train_on: str) -> Masked:
-    """A turn runs from the end of the header that generation would supply through its stop token."""
-    messages, everything = rendering.messages, train_on == "all"
-    masked = Masked(list(rendering.ids), bytearray([everything]) * len(rendering.ids))
+    messages = rendering.messages
+    masked = Masked(array("I", rendering.ids), bytearray([train_on == "all"]) * len(rendering.ids))
     stops = set(rendering.engine.facts.stops.values())
     is_stopped: dict[int, bool] = {}
-    # A template can print a tool's result between two parts of one message, so each run of a message stands alone.
-    for index, run in groupby(rendering.placed, lambda piece: piece.message):
-        pieces, wanted = list(run), is_trained(messages, index, train_on)
-        if wanted or everything:
-            first = pieces[0].start if index in is_stopped else turn_start(rendering, index)
-            start, end = rendering.boundary(first)[0], _token_end(rendering, _turn_end(rendering, pieces[-1]))
-            masked.trained[start:end] = bytes([wanted]) * (end - start)
-            is_stopped[index] = end > start and masked.ids[end - 1] in stops
+    for index, first, last in turns(rendering, train_on):
+        start, end = rendering.boundary(first)[0], _token_end(rendering, last)
+        masked.trained[start:end] = bytes([is_trained(messages, index, train_on)]) * (end - start)
+        is_stopped[index] = end > start and masked.ids[end - 1] in stops
     answers = [index for index in is_stopped if messages[index]["role"] == "assistant"]
     masked.open_turns = [index for index in answers if is_trained(messages, index, train_on) and not is_stopped[index]]
     if len(messages) - 1 in masked.open_turns and (stop := _next_stop(rendering)) is not None:
@@ -136,4 +151,4 @@ def segment_mask(engine: Engine, segments: list[tuple[str, bool]], train_on: str
             start, end = bounds[index], max(bounds[index : index + 2])
             trained[start:end] = b"\1" * (end - start)
     is_open = last >= 0 and set(engine.facts.stops.values()).isdisjoint(ids[bounds[last] : bounds[last + 1]])
-    return Masked(ids, trained, open_turns=[last] if is_open else [])
+    return Masked(array("I", ids), trained, open_turns=[last] if is_open else [])

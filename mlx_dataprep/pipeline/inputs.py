@@ -15,7 +15,7 @@ from mlx_dataprep.settings.dataset import DatasetSpec
 from mlx_dataprep.settings.merge import Settings
 from mlx_dataprep.settings.mix import flag_spec, recipe_datasets
 from mlx_dataprep.sources.blocks import Block, survey
-from mlx_dataprep.sources.files import SUFFIXES, find_files, is_plain_jsonl, split_of, suffix
+from mlx_dataprep.sources.files import SUFFIXES, find_files, needs_no_staging, split_of, suffix
 
 if TYPE_CHECKING:
     from mlx_dataprep.pipeline.staging import Staged
@@ -110,8 +110,7 @@ def open_inputs(
 
 def _open(spec: DatasetSpec, target: Path, contract: Contract, may_drop: bool, progress: Progress) -> Input:
     path = Path(spec.path)
-    as_it_is = not (spec.type or spec.mapping or spec.hub or spec.hub_config or "[" in (spec.hub_split or ""))
-    if as_it_is and is_plain_jsonl(path, spec.encoding):
+    if needs_no_staging(spec):
         progress.start(f"Reading {spec.path}", path.stat().st_size)
         blocks, sha256 = survey(path, contract.max_line_bytes, progress)
         return Input(spec, [SourceFile(spec.path, sha256, sum(block.size for block in blocks))], blocks, None)

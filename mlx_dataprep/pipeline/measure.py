@@ -1,5 +1,6 @@
 """Renders examples and applies the Tokens and Mask rules."""
 
+from array import array
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -66,7 +67,7 @@ def measure_texts(engine: Engine, examples: Collection[Example], contract: Contr
         trained = min(count, contract.limit) - 1
         faults = [*tokens.start_faults(ids, facts), *tokens.text_faults(example.text, facts)]
         faults += _size_faults(count, trained, contract)
-        masked = Masked([*ids, *closing], bytearray(b"\1") * count) if contract.train_on else None
+        masked = Masked(ids + array("I", closing), bytearray(b"\1") * count) if contract.train_on else None
         measures.append(Measure(count, 0, trained, faults, 0, ids, masked))
     return measures
 

@@ -96,7 +96,7 @@ class Scanner:
         from mlx_dataprep.model.fast import FastEngine
         from mlx_dataprep.pipeline.express import Express
 
-        if not isinstance(engine, FastEngine) or self._contract.train_on:
+        if not isinstance(engine, FastEngine):
             return [None] * len(examples)
         if not isinstance(self._express, Express):
             self._express = Express(engine, self._contract)

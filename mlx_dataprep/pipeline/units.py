@@ -14,7 +14,7 @@ from mlx_dataprep.formats.native import kind_of, prompt_length
 from mlx_dataprep.records import Example, Kind
 from mlx_dataprep.rules.contract import Contract
 from mlx_dataprep.rules.shape import MOJIBAKE, has_mojibake, read_example
-from mlx_dataprep.sources.json_text import BadJson, parse_json
+from mlx_dataprep.sources.json_text import BadJson, parse_leniently
 
 NO_HASHES = bytes(32)
 _NO_GROUP = bytes(8)
@@ -121,23 +121,12 @@ def _any_row(line: bytes, contract: Contract) -> Unit:
     if not line.strip():
         return Unit(None, [Fault("blank-line", "The line is blank.")], flags=Flag.BLANK)
     try:
-        return judged(parse_json(line), contract)
+        record, faults = parse_leniently(line)
     except BadJson as error:
-        faults = [error.fault]
-    # These two can be allowed, so the row is read on as the trainer would read it.
-    if faults[0].rule in ("duplicate-key", "nonstandard-constant"):
-        try:
-            record = json.loads(line.decode())
-            parse_json(json.dumps(json.loads(line.decode(), parse_constant=str, parse_float=str)))
-        except BadJson as error:
-            faults.append(error.fault)
-        except (ValueError, RecursionError):
-            faults.append(Fault("invalid-json", "Not valid JSON, further on in the line."))
-        else:
-            unit = judged(record, contract)
-            unit.faults[:0] = faults
-            return unit
-    return Unit(None, faults)
+        return Unit(None, [error.fault])
+    unit = judged(record, contract)
+    unit.faults[:0] = faults
+    return unit
 
 
 def judged(record: Any, contract: Contract) -> Unit:

@@ -177,6 +177,12 @@ def is_conversation(items: list[Any]) -> bool:
     return role in ("system", "developer", "user", "human", "assistant", "gpt") and len(first) <= 4
 
 
+def needs_no_staging(spec: DatasetSpec) -> bool:
+    """Whether the source is one JSONL file that is taken whole and as it is."""
+    is_read_otherwise = spec.type or spec.mapping or spec.hub or spec.hub_config or "[" in (spec.hub_split or "")
+    return not is_read_otherwise and is_plain_jsonl(Path(spec.path), spec.encoding)
+
+
 def is_plain_jsonl(path: Path, encoding: str | None) -> bool:
     """Whether the file can be read line by line as it is. Bad lines and a UTF-8 byte-order mark do not count."""
     try:

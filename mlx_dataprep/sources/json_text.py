@@ -77,6 +77,25 @@ def parse_json(data: bytes | str) -> Any:
     return value
 
 
+def parse_leniently(data: bytes) -> tuple[Any, list[Fault]]:
+    """A repeated key and NaN can be allowed, so such a row is read on as the trainer would, and its fault returned."""
+    try:
+        return parse_json(data), []
+    except BadJson as error:
+        if error.fault.rule not in ("duplicate-key", "nonstandard-constant"):
+            raise
+        fault = error.fault
+    try:
+        value, tamed = (
+            json.loads(data.decode()),
+            json.dumps(json.loads(data.decode(), parse_constant=str, parse_float=str)),
+        )
+    except (ValueError, RecursionError):
+        _refuse("invalid-json", "Not valid JSON, further on in the line.")
+    parse_json(tamed)
+    return value, [fault]
+
+
 def decode_utf8(data: bytes) -> str:
     try:
         return data.decode()

@@ -9,7 +9,7 @@ from support import build_model, chat, chats, read_jsonl, trainer_view, with_mod
 
 from mlx_dataprep import DataprepError, check, freeze, verify
 from mlx_dataprep.frozen.manifest import sums
-from mlx_dataprep.frozen.session import Session
+from mlx_dataprep.frozen.opened import Opened
 from mlx_dataprep.settings.merge import load_settings
 
 ODD = [b'{ "messages":[{"content":"caf\\u00e9","role":"user"}, {"role":"assistant","content":"\xe2\x80\xa8b"}]}']
@@ -82,10 +82,10 @@ def test_nothing_is_written_for_a_failed_check_or_over_something_else(copy):
 
 def test_a_source_that_changes_after_its_check_is_not_frozen():
     path = write_jsonl(Path("t.jsonl"), [chat("a", "b")])
-    session = Session.open(["t.jsonl"], load_settings({"out": "out"}))
-    with session.check() as checked, pytest.raises(DataprepError, match="changed while it was being read"):
+    opened = Opened.open(["t.jsonl"], load_settings({"out": "out"}))
+    with opened.check() as checked, pytest.raises(DataprepError, match="changed while it was being read"):
         write_jsonl(path, [chat("a", " ")])
-        session.freeze(checked)
+        opened.freeze(checked)
     assert not Path("out").exists()
 
 

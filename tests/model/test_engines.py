@@ -8,7 +8,7 @@ import pytest
 from support import TEMPLATES, build_model, calling, chat, chats, trainer_view, with_model, words, write_data
 
 from mlx_dataprep import check
-from mlx_dataprep.frozen.session import Session
+from mlx_dataprep.frozen.opened import Opened
 from mlx_dataprep.model import encoders
 from mlx_dataprep.model.engine import Batch
 from mlx_dataprep.model.probes import awkward_text
@@ -28,7 +28,7 @@ def awkward_chats(count, seed):
 
 
 def measured(data, model, **settings):
-    with Session.open([str(data)], load_settings(with_model(model, **settings))).check() as checked:
+    with Opened.open([str(data)], load_settings(with_model(model, **settings))).check() as checked:
         return checked.report, list(
             zip(checked.table["tokens"].tolist(), checked.table["offset"].tolist(), strict=True)
         )
@@ -46,6 +46,18 @@ def assert_engines_agree(data, model, engine="fastokens", mask_prompt=True):
 @pytest.mark.parametrize("template", sorted(path.stem for path in TEMPLATES.iterdir()))
 def test_awkward_chats(model_with, template):
     assert_engines_agree(write_data(Path("data"), train=awkward_chats(150, template)), model_with(template))
+
+
+@pytest.mark.parametrize("train_on", ["assistant", "last", "all"])
+@pytest.mark.parametrize("template", sorted(path.stem for path in TEMPLATES.iterdir()))
+def test_exact_masks_do_not_depend_on_the_engine(model_with, template, train_on):
+    data, results = write_data(Path("data"), train=awkward_chats(40, template) + chats(9)), []
+    for engine in ("fast", "reference"):
+        settings = load_settings(with_model(model_with(template), engine=engine, train_on=train_on))
+        with Opened.open([str(data)], settings).check() as checked:
+            rows = checked.table.tokens(checked.selection.splits["train"])
+            results.append(([(ids.tolist(), trained.tolist()) for _, ids, trained in rows], checked.report.findings))
+    assert results[0] == results[1]
 
 
 @pytest.mark.parametrize("mask_prompt", [False, True])

@@ -39,7 +39,7 @@ class Tampered(DataprepError):
 
 
 @dataclass(frozen=True)
-class Session:
+class Opened:
     settings: Settings
     request: Request
     model: ModelFiles | None
@@ -50,7 +50,7 @@ class Session:
     @classmethod
     def open(
         cls, paths: Sequence[str], settings: Settings, progress: Progress = SILENT, *, needs_model: str | None = None
-    ) -> "Session":
+    ) -> "Opened":
         """`needs_model` names the command, if it cannot do without one."""
         Waivers.of(settings.options)
         named = named_data(paths, settings)
