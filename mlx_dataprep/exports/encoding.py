@@ -4,7 +4,7 @@ import codecs
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import orjson
+import msgspec
 
 from mlx_dataprep.exports.documents import Documents
 from mlx_dataprep.findings import Fault
@@ -108,12 +108,12 @@ class Encoder:
 
 
 def _parsed(line: bytes) -> tuple[Any, list[Fault]]:
-    """orjson reads nearly every row. It misses a repeated key, which leaves quotation marks that the row lacks."""
+    """msgspec reads nearly every row. It misses a repeated key, which leaves quotation marks that the row lacks."""
     try:
-        record = orjson.loads(line)
-        again = orjson.dumps(record)
-        if again.count(b'"') == line.count(b'"') and b"\\u0022" not in line:
+        record = msgspec.json.decode(line)
+        again = msgspec.json.encode(record)
+        if again.count(b'"') == line.count(b'"') and b"u0022" not in line:
             return record, []
-    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+    except (msgspec.MsgspecError, UnicodeError, RecursionError):
         pass
     return parse_leniently(line)

@@ -14,7 +14,7 @@ from mlx_dataprep.pipeline.table import Table
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.records import Json, SourceFile
 from mlx_dataprep.settings.dataset import DatasetSpec
-from mlx_dataprep.sources.blocks import BLOCK_BYTES, Block, survey
+from mlx_dataprep.sources.blocks import BLOCK_BYTES, Block, described, survey
 from mlx_dataprep.sources.files import needs_no_staging
 from mlx_dataprep.sources.raw import BadRow
 
@@ -37,7 +37,7 @@ class Feed:
 
     def __init__(self, specs: list[DatasetSpec], max_line_bytes: int, progress: Progress) -> None:
         self._specs, self._limit, self._progress = specs, max_line_bytes, progress
-        self._surveys: dict[str, tuple[list[Block], str]] = {}
+        self._surveys: dict[str, list[Block]] = {}
         self.sources: list[Json] = []
         self.faults: list[Fault] = []
 
@@ -49,19 +49,19 @@ class Feed:
 
     def __iter__(self) -> Iterator[Chunk]:
         self.sources, self.faults = [], []
-        left = sum(block.size for blocks, _ in self._surveys.values() for block in blocks)
+        left = sum(block.size for blocks in self._surveys.values() for block in blocks)
         for spec in self._specs:
             if spec.path not in self._surveys:
                 yield from self._converted(spec)
                 continue
-            blocks, sha256 = self._surveys[spec.path]
+            blocks = self._surveys[spec.path]
             if spec is self._specs[0] or len(self._surveys) < len(self._specs):
                 self._progress.start("Exporting", left)
             for block in blocks:
                 yield Chunk(spec.into, block, spec.path)
                 self._progress.advance(block.size)
                 left -= block.size
-            self._record(spec, [SourceFile(spec.path, sha256, sum(block.size for block in blocks))])
+            self._record(spec, [described(spec.path, blocks)])
 
     def _converted(self, spec: DatasetSpec) -> Iterator[Chunk]:
         intake = Intake(spec, max_line_bytes=self._limit, progress=self._progress)

@@ -13,26 +13,26 @@ from mlx_dataprep.records import Message
 
 # Each message's role, with the whitespace around its text where it has any.
 Shape = tuple[str | tuple[str, str, str], ...]
+Shaped = tuple[Shape, tuple[str, ...]]  # with the texts
 Fill = Callable[..., str]
 MAX_SHAPES = 4096
 _MAX_MESSAGES = 512
 
 
-def shape_of(messages: list[Message]) -> tuple[Shape, list[str]] | None:
-    """The shape and the texts; None unless each message is just a role and then a text."""
-    shape: list[Any] = []
-    texts = []
-    for message in messages:
-        content = message.get("content")
-        if len(message) != 2 or type(content) is not str or not (text := content.strip()):
-            return None
-        if len(text) == len(content):
-            shape.append(message["role"])
-        else:
-            start = content.index(text[0])
-            shape.append((message["role"], content[:start], content[start + len(text) :]))
-        texts.append(text)
-    return tuple(shape), texts
+def shape_of(messages: list[Message]) -> Shaped | None:
+    """None unless each message is just a role and a text that is not blank."""
+    texts = tuple([message.get("content", "") for message in messages])
+    if any(len(message) != 2 for message in messages) or not all(type(text) is str and text.strip() for text in texts):
+        return None
+    return shape_from(tuple([message["role"] for message in messages]), texts)
+
+
+def shape_from(roles: tuple[str, ...], contents: tuple[str, ...]) -> Shaped:
+    texts = tuple(map(str.strip, contents))
+    if texts == contents:
+        return roles, texts
+    parts = zip(roles, (content.partition(text) for content, text in zip(contents, texts, strict=True)), strict=True)
+    return tuple((role, before, after) if before or after else role for role, (before, _, after) in parts), texts
 
 
 def stand_ins(shape: Shape) -> list[Message]:

@@ -7,7 +7,7 @@ passes. A search passes, and adds the condition that the text cannot match. Any 
 import functools
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,7 +69,7 @@ class Conditions:
     def __or__(self, other: "Conditions") -> "Conditions":
         return Conditions(**{name: value | getattr(other, name) for name, value in vars(self).items()})
 
-    def hold(self, texts: list[str]) -> bool:
+    def hold(self, texts: Sequence[str]) -> bool:
         for text in texts:
             if text[0] in self.not_first or text[-1] in self.not_last:
                 return False

@@ -133,7 +133,7 @@ def _split_faults(
         return []
     splits = {}
     for name, rows in selection.splits.items():
-        files = [file.name for each in table.inputs if each.spec.into == name for file in each.files]
+        files = [file for each in table.inputs if each.spec.into == name for file in each.names]
         rejected = int((selection.rejected & (selection.split_of == SPLITS.index(name))).sum())
         file = files[0] if len(files) == 1 else None
         splits[name] = SplitFacts(file, len(rows), rejected, selection.kinds[name], held_out=not files)

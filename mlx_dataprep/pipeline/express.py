@@ -5,12 +5,13 @@ shape and way of splitting tokens at the mask, and the other rows share that ver
 """
 
 import re
-from collections.abc import Container
+from collections.abc import Callable, Container, Sequence
 
 from mlx_dataprep.model.fast import FastEngine
-from mlx_dataprep.model.skeleton import MAX_SHAPES, Shape, shape_of
+from mlx_dataprep.model.skeleton import MAX_SHAPES, Shape, Shaped, shape_from, shape_of
 from mlx_dataprep.pipeline.lanes import Lane, exact_lane, stock_lane
 from mlx_dataprep.pipeline.measure import Measure, measure
+from mlx_dataprep.pipeline.plain import Plain
 from mlx_dataprep.records import Example, Kind
 from mlx_dataprep.rules.contract import Contract
 
@@ -28,12 +29,20 @@ class Express:
         # A pattern that starts with a literal is searched for many times faster.
         self._markup = [(opener, re.compile(f"{re.escape(opener)}(?<=(?={markup}).)", re.S)) for opener in openers]
 
-    def measure_all(self, examples: list[Example], with_ids: Container[int]) -> list[Measure | None]:
+    def measure_plain(self, plain: Plain) -> list[Measure | None]:
+        return self._measure(list(map(shape_from, plain.roles, plain.texts)), plain.example, ())
+
+    def measure_examples(self, examples: list[Example], with_ids: Container[int]) -> list[Measure | None]:
+        shaped = [shape_of(each.messages) if each.tools is None and each.kind in _KINDS else None for each in examples]
+        return self._measure(shaped, examples.__getitem__, with_ids)
+
+    def _measure(
+        self, rows: Sequence[Shaped | None], example_at: Callable[[int], Example], with_ids: Container[int]
+    ) -> list[Measure | None]:
         """None for each row that must go the long way."""
         texts: list[str] = []
         taken = []
-        for index, example in enumerate(examples):
-            shaped = example.tools is None and example.kind in _KINDS and shape_of(example.messages)
+        for index, shaped in enumerate(rows):
             if not shaped:
                 continue
             shape, slots = shaped
@@ -44,7 +53,7 @@ class Express:
                     texts.append(fill(*slots))
         batch = self._engine.encode_batch(texts)
         longest = min(self._contract.limit, self._contract.context or self._contract.limit)
-        measures: list[Measure | None] = [None] * len(examples)
+        measures: list[Measure | None] = [None] * len(rows)
         for index, lane, at in taken:
             key, count, offset, trained, masked = lane.read(batch, at)
             if key is None or not offset < count <= longest:
@@ -53,13 +62,13 @@ class Express:
                 ids = batch.ids[batch.bounds[at] : batch.bounds[at] + count] if index in with_ids else None
                 measures[index] = Measure(count, offset, trained, faults, 0, ids, masked)
                 continue
-            first = measures[index] = measure(self._engine, examples[index], self._contract)
+            first = measures[index] = measure(self._engine, example_at(index), self._contract)
             agrees = first[:3] == (count, offset, trained) and first.masked == masked
             if agrees and len(lane.verdicts) < _MAX_VERDICTS:
                 lane.verdicts[key] = first.faults
         return measures
 
-    def _is_free_of_markup(self, slots: list[str]) -> bool:
+    def _is_free_of_markup(self, slots: Sequence[str]) -> bool:
         for text in slots:
             for opener, pattern in self._markup:
                 if opener in text and pattern.search(text):

@@ -43,6 +43,11 @@ class HashIndex:
         later, first = [], []
         for part in range(passes):
             rows, keys = self._share(fields, among, part, passes)
+            # Sorting one key alone is quick, and leaves only the few rows that share it.
+            ordered = np.sort(keys[0])
+            twice = np.append(ordered[1:][ordered[1:] == ordered[:-1]], ordered[-1:])
+            shared = twice[np.searchsorted(twice, keys[0])] == keys[0]
+            rows, keys = rows[shared], [key[shared] for key in keys]
             order = np.lexsort(keys[::-1])
             rows, is_new = rows[order], np.ones(len(rows), bool)
             is_new[1:] = np.any([key[order[1:]] != key[order[:-1]] for key in keys], axis=0)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,7 @@ from mlx_dataprep.rules.contract import Contract
 from mlx_dataprep.settings.dataset import DatasetSpec
 from mlx_dataprep.settings.merge import Settings
 from mlx_dataprep.settings.mix import flag_spec, recipe_datasets
-from mlx_dataprep.sources.blocks import Block, survey
+from mlx_dataprep.sources.blocks import Block, described, survey
 from mlx_dataprep.sources.files import SUFFIXES, find_files, needs_no_staging, split_of, suffix
 
 if TYPE_CHECKING:
@@ -33,9 +34,16 @@ class Request:
 @dataclass(frozen=True)
 class Input:
     spec: DatasetSpec
-    files: list[SourceFile]
     blocks: list[Block]
     staged: "Staged | None"  # None where the user's own file is scanned
+
+    @property
+    def names(self) -> list[str]:
+        return [file.name for file in self.staged.files] if self.staged else [self.spec.path]
+
+    @cached_property
+    def files(self) -> list[SourceFile]:
+        return self.staged.files if self.staged else [described(self.spec.path, self.blocks)]
 
 
 def named_data(paths: Sequence[str], settings: Settings) -> list[str]:
@@ -112,8 +120,7 @@ def _open(spec: DatasetSpec, target: Path, contract: Contract, may_drop: bool, p
     path = Path(spec.path)
     if needs_no_staging(spec):
         progress.start(f"Reading {spec.path}", path.stat().st_size)
-        blocks, sha256 = survey(path, contract.max_line_bytes, progress)
-        return Input(spec, [SourceFile(spec.path, sha256, sum(block.size for block in blocks))], blocks, None)
+        return Input(spec, survey(path, contract.max_line_bytes, progress), None)
 
     from mlx_dataprep.pipeline.staging import stage
 
@@ -129,4 +136,4 @@ def _open(spec: DatasetSpec, target: Path, contract: Contract, may_drop: bool, p
         with_originals=may_drop and bool(spec.type),
         progress=progress,
     )
-    return Input(spec, staged.files, survey(target, limit)[0], staged)
+    return Input(spec, survey(target, limit), staged)

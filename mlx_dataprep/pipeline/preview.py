@@ -12,7 +12,7 @@ from mlx_dataprep.model.reference import ReferenceEngine, load_tokenizer
 from mlx_dataprep.pipeline.inputs import Input, Request, open_inputs
 from mlx_dataprep.pipeline.measure import Measure, measure
 from mlx_dataprep.pipeline.scan import Scanner
-from mlx_dataprep.pipeline.units import Unit, line_too_long, read_units
+from mlx_dataprep.pipeline.units import Unit, line_too_long, read_unit
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.records import Example, Kind
 from mlx_dataprep.rules.contract import Contract
@@ -81,8 +81,8 @@ def _units_at(source: Input, line: int, contract: Contract) -> Iterator[tuple[st
     for block in source.blocks:
         lines = [b""] if block.oversize else block.read().removesuffix(b"\n").split(b"\n")
         for at in sorted(at for at in wanted if before <= at < before + len(lines)):
-            text = lines[at - before] + b"\n"
-            yield wanted[at], [Unit(None, [line_too_long(contract)])] if block.oversize else read_units(text, contract)
+            text = lines[at - before]
+            yield wanted[at], [Unit(None, [line_too_long(contract)])] if block.oversize else [read_unit(text, contract)]
         before += len(lines)
         if before > max(wanted, default=0):
             return

@@ -1,59 +1,50 @@
 """All the work on one block of a file. It runs in a worker, and its result can be cached."""
 
 import random
-from array import array
-from dataclasses import dataclass
-from itertools import chain
+from itertools import accumulate
+from typing import TYPE_CHECKING
 
-from mlx_dataprep.findings import Fault
 from mlx_dataprep.model.engine import REFERENCE, Engine
 from mlx_dataprep.model.probes import Probe, Witness
 from mlx_dataprep.pipeline.measure import Measure, measure, measure_texts
-from mlx_dataprep.pipeline.units import Flag, Unit, line_too_long, read_units
-from mlx_dataprep.records import Example, Kind
+from mlx_dataprep.pipeline.plain import NONE, read_plain
+from mlx_dataprep.pipeline.scanned import Packer, Scanned
+from mlx_dataprep.pipeline.units import Unit, line_too_long, read_unit
+from mlx_dataprep.records import Kind
 from mlx_dataprep.rules.contract import Contract
 from mlx_dataprep.sources.blocks import Block
 
-# `start` and `size` locate the line to write, in the block's bytes followed by its rewritten lines.
-COLUMNS = (
-    *("line", "source_start", "source_size", "start", "size"),
-    *("kind", "flags", "keys", "tokens", "offset", "trained", "answer"),
-)
+if TYPE_CHECKING:
+    from mlx_dataprep.pipeline.express import Express
+
 _UNMEASURED = Measure(0, 0, 0, ())
 _WITNESSES, _FIRST_WITNESSES = 2, 24
-
-
-@dataclass(frozen=True)
-class Scanned:
-    """Packed, since it crosses a pipe and is stored. Numbers are 32-bit, in this machine's byte order."""
-
-    lines: int
-    columns: bytes
-    hashes: bytes
-    faults: list[Fault]  # each distinct one once
-    hits: bytes  # pairs of a row and an index into `faults`
-    rewritten: bytes = b""
-    ids: bytes = b""  # under an exact mask
-    trained: bytes = b""
 
 
 class Scanner:
     def __init__(self, contract: Contract) -> None:
         self._contract = contract
-        self._express: object = None
+        self._express: Express | None = None
 
     def __call__(self, engine: Engine | None, block: Block) -> tuple[Scanned, list[Witness]]:
         """The result, and a few rows for mlx-lm's own tokenizer to confirm."""
-        contract = self._contract
+        contract, packer = self._contract, Packer(0 if block.oversize else block.size)
         if block.oversize:
-            return _packed([Unit(None, [line_too_long(contract)])], [_UNMEASURED], 1, 0), []
-        units = read_units(block.read(), contract)
-        lines = len(units)
-        count = _WITNESSES if block.start else _FIRST_WITNESSES
-        chosen = set(random.Random(block.digest).choices(range(lines), k=count))
-        units, measures = self.judge(engine, units, chosen)
-        witnesses = _witnesses(units, measures, chosen, contract) if engine and engine.name != REFERENCE else []
-        return _packed(units, measures, lines, block.size), witnesses
+            packer.add_units([Unit(None, [line_too_long(contract)])], [])
+            return packer.packed(1), []
+        lines, starts = _lines(data := block.read())
+        express = self._express_of(engine)
+        count = (_WITNESSES if block.start else _FIRST_WITNESSES) if express else 0
+        chosen = set(random.Random(block.digest).choices(range(len(lines)), k=count))
+        plain = read_plain(data, lines, contract, chosen) if express or not engine else NONE
+        found = express.measure_plain(plain) if express else []
+        plain = plain.where(found)
+        packer.add_plain(plain, starts, lines, list(filter(None, found)))
+
+        others = sorted(set(range(len(lines))).difference(plain.lines))
+        units, measures = self.judge(engine, [read_unit(lines[n], contract, n, starts[n]) for n in others], chosen)
+        packer.add_units(units, measures)
+        return packer.packed(len(lines)), _witnesses(units, measures, chosen, contract) if express else []
 
     def without_model(self, block: Block) -> Scanned:
         return self(None, block)[0]
@@ -83,7 +74,9 @@ class Scanner:
         contract = self._contract
         sound = [unit for unit in units if unit.example]
         examples = [unit.example for unit in sound if unit.example]
-        found = self._quickly(engine, examples, {index for index, unit in enumerate(sound) if unit.line in chosen})
+        found: list[Measure | None] = [None] * len(examples)
+        if express := self._express_of(engine):
+            found = express.measure_examples(examples, {n for n, unit in enumerate(sound) if unit.line in chosen})
         texts = {index: example for index, example in enumerate(examples) if example.kind is Kind.TEXT}
         for index, result in zip(texts, measure_texts(engine, texts.values(), contract), strict=True):
             found[index] = result
@@ -92,15 +85,23 @@ class Scanner:
         )
         return [next(results) if unit.example else _UNMEASURED for unit in units]
 
-    def _quickly(self, engine: Engine, examples: list[Example], with_ids: set[int]) -> list[Measure | None]:
-        from mlx_dataprep.model.fast import FastEngine
-        from mlx_dataprep.pipeline.express import Express
+    def _express_of(self, engine: Engine | None) -> "Express | None":
+        if engine and engine.name != REFERENCE and not self._express:
+            from mlx_dataprep.model.fast import FastEngine
+            from mlx_dataprep.pipeline.express import Express
 
-        if not isinstance(engine, FastEngine):
-            return [None] * len(examples)
-        if not isinstance(self._express, Express):
+            assert isinstance(engine, FastEngine)
             self._express = Express(engine, self._contract)
-        return self._express.measure_all(examples, with_ids)
+        return self._express
+
+
+def _lines(data: bytes) -> tuple[list[bytes], list[int]]:
+    """The lines without their ends, and where each starts."""
+    lines = data.split(b"\n")
+    if not lines[-1]:
+        lines.pop()
+    starts = list(accumulate([len(line) + 1 for line in lines], initial=0))
+    return [line.removesuffix(b"\r") for line in lines] if b"\r" in data else lines, starts
 
 
 def _witnesses(units: list[Unit], measures: list[Measure], chosen: set[int], contract: Contract) -> list[Witness]:
@@ -120,29 +121,3 @@ def _witnesses(units: list[Unit], measures: list[Measure], chosen: set[int], con
             refused = True
             witnesses.append((Probe(None, example.messages, example.tools), None))
     return witnesses
-
-
-def _packed(units: list[Unit], measures: list[Measure], lines: int, size: int) -> Scanned:
-    rows: list[int] = []
-    hits = array("I")
-    known: dict[Fault, int] = {}
-    rewritten, ids, trained = bytearray(), array("I"), bytearray()
-    rendered = int(Flag.RENDERED)
-    for row, (unit, result) in enumerate(zip(units, measures, strict=True)):
-        tokens, offset, targets, faults, answer, _, masked = result
-        start, length, flags = unit.start, unit.size, unit.flags | rendered if tokens else unit.flags
-        if unit.data is not None:
-            start, length = size + len(rewritten), len(unit.data)
-            rewritten += unit.data
-        if masked:
-            ids.extend(masked.ids)
-            trained += masked.trained
-            flags |= Flag.ADDED_STOP if masked.added_stop else 0
-        if faults or unit.faults:
-            for fault in chain(unit.faults, faults):
-                hits.extend((row, known.setdefault(fault, len(known))))
-        keys = len(unit.example.record) if unit.example else 0
-        rows += unit.line, unit.start, unit.size, start, length, unit.kind, flags, keys, tokens, offset, targets, answer
-    hashes = b"".join([unit.hashes for unit in units])
-    columns = array("I", rows).tobytes()
-    return Scanned(lines, columns, hashes, list(known), hits.tobytes(), bytes(rewritten), ids.tobytes(), bytes(trained))

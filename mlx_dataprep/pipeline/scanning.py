@@ -11,7 +11,8 @@ from mlx_dataprep.model.engine import REFERENCE
 from mlx_dataprep.pipeline.engines import EngineChoice, Tokenizers
 from mlx_dataprep.pipeline.inputs import Input, open_inputs
 from mlx_dataprep.pipeline.pool import Pool, default_workers
-from mlx_dataprep.pipeline.scan import Scanned, Scanner
+from mlx_dataprep.pipeline.scan import Scanner
+from mlx_dataprep.pipeline.scanned import Scanned
 from mlx_dataprep.pipeline.table import Table
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.rules.contract import Contract

@@ -3,7 +3,7 @@
 import os
 from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,8 @@ from mlx_dataprep.findings import Fault
 from mlx_dataprep.pipeline.index import HashIndex, Rows
 from mlx_dataprep.pipeline.inputs import Input
 from mlx_dataprep.pipeline.ledger import Ledger
-from mlx_dataprep.pipeline.scan import COLUMNS, Scanned
+from mlx_dataprep.pipeline.scanned import COLUMNS, Scanned
 from mlx_dataprep.pipeline.units import NO_HASHES
-from mlx_dataprep.records import PAIRED
 from mlx_dataprep.sources.blocks import Block
 from mlx_dataprep.storage.atomic import writing
 
@@ -42,7 +41,7 @@ class Table:
 
     def __init__(self, inputs: list[Input], scratch: Path, index_memory: int) -> None:
         self.inputs = inputs
-        self.files = [file.name for each in inputs for file in each.files]
+        self.files = [name for each in inputs for name in each.names]
         self.index = HashIndex(scratch / "index", index_memory)
         self.ledger = Ledger()
         self.parts: list[Part] = []
@@ -61,7 +60,13 @@ class Table:
 
     def add(self, number: int, block: Block, scanned: Scanned) -> None:
         """Blocks come in order. `number` is that of the block's input."""
-        columns = dict(zip(COLUMNS, np.frombuffer(scanned.columns, np.uint32).reshape(-1, len(COLUMNS)).T, strict=True))
+        values = np.frombuffer(scanned.columns, np.uint32).reshape(len(COLUMNS), -1)
+        order = np.argsort(values[0], kind="stable")
+        hits = np.frombuffer(scanned.hits, np.uint32).reshape(-1, 2).copy()
+        hits[:, 0] = np.argsort(order)[hits[:, 0]]
+        hashes = np.frombuffer(scanned.hashes, f"V{len(NO_HASHES)}")[order]
+        scanned = replace(scanned, hits=hits.tobytes(), hashes=hashes.tobytes())
+        columns = dict(zip(COLUMNS, values[:, order], strict=True))
         lines = columns["line"] + self._lines_before[number]
         self._lines_before[number] += scanned.lines
         columns["scanned_line"] = lines
@@ -83,7 +88,7 @@ class Table:
     def _add_unconverted(self, number: int, source: Input) -> None:
         """Rows that never reached the staged file are rows too, so that they can be dropped and listed."""
         bad = source.staged.bad if source.staged else []
-        names = {file.name: index for index, file in enumerate(source.files)}
+        names = {name: index for index, name in enumerate(source.names)}
         sizes = np.array([len(row.raw) for row in bad])
         columns: dict[str, Any] = {"line": [row.fault.line or 0 for row in bad], "source_size": sizes}
         columns |= {
@@ -97,7 +102,7 @@ class Table:
 
     def _append(self, number: int, block: Block | None, columns: dict[str, Any], scanned: Scanned) -> None:
         count, first = len(columns["line"]), len(self)
-        files_before = sum(len(each.files) for each in self.inputs[:number])
+        files_before = sum(len(each.names) for each in self.inputs[:number])
         columns |= {"input": number, "file": np.add(columns.get("file", 0), files_before)}
         for name, pieces in self._pieces.items():
             pieces.append(np.broadcast_to(columns.get(name, 0), count).astype(_NARROW.get(name, np.uint32)))
@@ -151,12 +156,9 @@ class Table:
                 np.frombuffer(data, np.uint32, part.tokens),
                 np.frombuffer(data, bool, offset=4 * part.tokens),
             )
-            own = slice(part.first, part.first + part.count)
-            counts = self["tokens"][own] * ~np.isin(self["kind"][own], PAIRED)
-            ends = np.cumsum(counts, dtype=np.int64)
-            for position, row in zip(positions.tolist(), (rows[positions] - part.first).tolist(), strict=True):
-                span = slice(ends[row] - counts[row], ends[row])
-                yield position, ids[span], trained[span]
+            starts, counts = (self[name][rows[positions]].tolist() for name in ("first_token", "tokens"))
+            for position, start, count in zip(positions.tolist(), starts, counts, strict=True):
+                yield position, ids[start : start + count], trained[start : start + count]
 
     def _from_spool(self, start: int, size: int) -> bytes:
         if not size:

@@ -19,15 +19,15 @@ _GARBLED = (
     f"|(?:[Ä-ß]{_TRAIL}){{2}}|(?:[à-ï]{_TRAIL}{{2}}){{2}}"
 )
 _GARBLED_START = re.compile(rb"\xc3[\x82-\xb0][\xc2\xc5\xc6\xcb\xe2]")
+_REPLACEMENT = re.compile("\ufffd".encode())
 _GAP_RATIO, _GAP_CHARACTERS = 4, 200
 MOJIBAKE = Fault("mojibake", "The text looks as if it was decoded with the wrong encoding.")
 
 
 def has_mojibake(data: bytes) -> bool:
     """`data` is UTF-8. The cheap tests on its bytes spare nearly every row the search."""
-    if data.isascii():
-        return False
-    return b"\xef\xbf\xbd" in data or bool(_GARBLED_START.search(data) and re.search(_GARBLED, data.decode()))
+    is_garbled = 0xC3 in data and _GARBLED_START.search(data) and re.search(_GARBLED, data.decode())
+    return bool(is_garbled or (0xEF in data and _REPLACEMENT.search(data)))
 
 
 def read_example(record: Any, contract: Contract) -> tuple[Example | None, list[Fault]]:

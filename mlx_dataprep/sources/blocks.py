@@ -10,6 +10,7 @@ import xxhash
 
 from mlx_dataprep.errors import SourceError
 from mlx_dataprep.progress import SILENT, Progress
+from mlx_dataprep.records import SourceFile
 
 BLOCK_BYTES = 2**20
 
@@ -25,7 +26,7 @@ class Block:
     def read(self) -> bytes:
         return b"".join(self.chunks(self.size))
 
-    def chunks(self, size: int = BLOCK_BYTES) -> Iterator[bytes]:
+    def chunks(self, size: int = 2 * BLOCK_BYTES) -> Iterator[bytes]:
         """The very bytes that were surveyed, or an error after the last chunk."""
         digest, left = xxhash.xxh3_128(), self.size
         try:
@@ -41,13 +42,20 @@ class Block:
             raise changed(self.path)
 
 
+def described(name: str, blocks: list[Block]) -> SourceFile:
+    """The SHA-256 of the very bytes that were surveyed. Only a manifest needs it, so it is a reading of its own."""
+    whole = hashlib.sha256()
+    for block in blocks:
+        for chunk in block.chunks():
+            whole.update(chunk)
+    return SourceFile(name, whole.hexdigest(), sum(block.size for block in blocks))
+
+
 def changed(path: Path) -> SourceError:
     return SourceError(f"{path} changed while it was being read. Run again once nothing is writing to it.")
 
 
-def survey(path: Path, max_line_bytes: int, progress: Progress = SILENT) -> tuple[list[Block], str]:
-    """The file's blocks and its SHA-256, from one reading."""
-    whole = hashlib.sha256()
+def survey(path: Path, max_line_bytes: int, progress: Progress = SILENT) -> list[Block]:
     blocks: list[Block] = []
     try:
         with path.open("rb") as stream:
@@ -56,26 +64,24 @@ def survey(path: Path, max_line_bytes: int, progress: Progress = SILENT) -> tupl
                 open_line = len(data) - data.rfind(b"\n") - 1
                 if open_line:
                     data += stream.readline(max(max_line_bytes - open_line + 2, 1))
-                whole.update(data)
                 is_cut = not data.endswith(b"\n") and bool(stream.peek(1))
                 end = data.rfind(b"\n") + 1 if is_cut else len(data)
                 if end:
-                    blocks.append(Block(path, start, end, xxhash.xxh3_128_hexdigest(data[:end])))
+                    blocks.append(Block(path, start, end, xxhash.xxh3_128_hexdigest(memoryview(data)[:end])))
                 if is_cut:
-                    digest = _rest_of_line(stream, data[end:], whole)
+                    digest = _rest_of_line(stream, data[end:])
                     blocks.append(Block(path, start + end, stream.tell() - start - end, digest, oversize=True))
                 progress.advance(stream.tell() - start)
                 start = stream.tell()
     except OSError as error:
         raise SourceError(f"Cannot read {path}: {error.strerror}.") from None
-    return blocks, whole.hexdigest()
+    return blocks
 
 
-def _rest_of_line(stream: BinaryIO, head: bytes, whole: "hashlib._Hash") -> str:
+def _rest_of_line(stream: BinaryIO, head: bytes) -> str:
     digest = xxhash.xxh3_128(head)
     while chunk := stream.readline(BLOCK_BYTES):
         digest.update(chunk)
-        whole.update(chunk)
         if chunk.endswith(b"\n"):
             break
     return digest.hexdigest()

@@ -1,6 +1,7 @@
 """A bounded store of results. A damaged or unwritable cache costs time, never a result."""
 
 import os
+import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,11 +13,9 @@ from typing import TypeVar
 import msgspec
 import xxhash
 
-from mlx_dataprep.version import installed
-
 T = TypeVar("T")
 DEFAULT_BYTES = 2**30
-_PACKAGES = ("mlx", "mlx-lm", "transformers", "tokenizers", "jinja2", "fastokens", "tokie")
+_PACKAGES = re.compile(r"(mlx|mlx_lm|transformers|tokenizers|jinja2|fastokens|tokie|msgspec)-\d", re.I)
 _SUM_BYTES = 16
 
 
@@ -30,7 +29,14 @@ def cache_home() -> Path:
 @cache
 def _software() -> bytes:
     """The code itself is hashed, since installs from git share one version number."""
-    digest = xxhash.xxh3_128(repr([sys.version, *map(installed, _PACKAGES)]).encode())
+    # The names of the packages' records hold their versions, and are read much sooner than their metadata.
+    records = [
+        name
+        for folder in sys.path
+        if os.path.isdir(folder) and os.access(folder, os.R_OK)
+        for name in sorted(os.listdir(folder))
+    ]
+    digest = xxhash.xxh3_128(ascii([sys.version, *filter(_PACKAGES.match, records)]).encode())
     for path in sorted(Path(__file__).parent.parent.rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.digest()
