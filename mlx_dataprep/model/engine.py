@@ -53,15 +53,20 @@ class Facts:
 
     @cached_property
     def think_pattern(self) -> re.Pattern[str]:
-        return re.compile(f"{any_of(self.think_tags)}|{THINK_TAG}")
+        return re.compile("|".join([*map(re.escape, self.think_tags), THINK_TAG]))
 
     @cached_property
     def tag_pattern(self) -> re.Pattern[str]:
-        """Whatever in a message is markup for the template, not the user's words."""
-        switches = {needle for needle in self.needles if needle.startswith("/")}
+        """Whatever in a message is markup for the template, not the user's words.
+
+        Every alternative starts with a literal, which makes the search several times faster.
+        """
         # A switch such as /think is one only as a word of its own, and not within a path.
-        alone = rf"(?<![\w/])(?:{any_of(switches)})(?![\w/])"
-        return re.compile(f"({self.think_pattern.pattern}|{any_of({*self.needles} - switches)}|{alone})")
+        needles = [
+            rf"/(?<![\w/]/){re.escape(needle[1:])}(?![\w/])" if needle[0] == "/" else re.escape(needle)
+            for needle in sorted(self.needles, key=len, reverse=True)
+        ]
+        return re.compile(f"({'|'.join([self.think_pattern.pattern, *needles])})")
 
     @property
     def today(self) -> str | None:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from mlx_dataprep.errors import ModelError, first_line
@@ -17,10 +18,25 @@ from mlx_dataprep.records import Message
 _EXCHANGE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
 
 
+def _import_transformers() -> None:
+    """transformers indexes its models folder twice, under two names, at half a second each. One name hits its cache."""
+    import transformers
+    from transformers.utils import import_utils
+
+    name, folder = "create_import_structure_from_path", Path(transformers.__file__).parent / "models"
+    if index := getattr(import_utils, name, None):
+        setattr(import_utils, name, lambda path: index(folder if Path(path) == folder / "__init__.py" else path))
+        try:
+            import transformers.models
+        finally:
+            setattr(import_utils, name, index)
+
+
 def load_tokenizer(model: ModelFiles, trust_remote_code: bool) -> Any:
     """The tokenizer as `mlx_lm.lora` loads it, stop tokens included."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
+        _import_transformers()
         from mlx_lm import utils
     except ImportError as error:
         raise ModelError(f"mlx-lm does not load: {first_line(error)}. Run 'mlx-dataprep doctor'.") from None

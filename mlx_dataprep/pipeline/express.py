@@ -47,7 +47,7 @@ class Express:
                 continue
             shape, slots = shaped
             lane = self._lanes[shape] if shape in self._lanes else self._new_lane(shape)
-            if lane and lane.conditions.hold(slots) and self._is_free_of_markup(slots):
+            if lane and self._is_free_of_markup(slots) and (lane.takes_any or lane.conditions.hold(slots)):
                 taken.append((index, lane, len(texts)))
                 for fill in lane.fills:
                     texts.append(fill(*slots))

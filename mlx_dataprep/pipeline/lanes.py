@@ -4,6 +4,7 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 
 from mlx_dataprep.findings import Fault
@@ -24,6 +25,10 @@ class _Lane:
     conditions: Conditions
     fills: list[Fill]  # a row's texts, to be encoded one by one
     verdicts: dict[bytes, Sequence[Fault]] = field(default_factory=dict, kw_only=True)
+
+    @cached_property
+    def takes_any(self) -> bool:
+        return self.conditions == Conditions()
 
 
 @dataclass

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from mlx_dataprep.pipeline.express import Express
 
 _UNMEASURED = Measure(0, 0, 0, ())
-_WITNESSES, _FIRST_WITNESSES = 2, 24
+_WITNESSES, _FIRST_WITNESSES = 1, 24
 
 
 class Scanner:
