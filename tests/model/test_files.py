@@ -21,7 +21,6 @@ def hub(model, monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", server.env["HF_HUB_CACHE"])
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(files, "_TIMEOUT_SECONDS", 0.2)
         yield server
 
 
@@ -58,7 +57,8 @@ def test_weights_come_only_after_a_pass_and_the_cache_serves_offline(hub):
         (None, "", "Cannot reach"),
     ],
 )
-def test_each_refusal_has_its_own_line(hub, status, code, said):
+def test_each_refusal_has_its_own_line(hub, monkeypatch, status, code, said):
+    monkeypatch.setattr(files, "_TIMEOUT_SECONDS", 60 if status else 0.2)
     hub.status, hub.headers = status, {"X-Error-Code": code}
     with pytest.raises(DataprepError, match=said) as caught:
         files.resolve_model("org/tiny", "v2")

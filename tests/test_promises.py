@@ -1,0 +1,43 @@
+"""What was stored keeps opening, and what scripts rely on keeps its name."""
+
+import json
+from pathlib import Path
+
+import typer.main
+from support import cli, read_jsonl
+
+import mlx_dataprep
+from mlx_dataprep.cli.app import build_app
+from mlx_dataprep.rules.catalog import rules
+
+STORED = Path(__file__).parent / "stored"
+FIRST = STORED / "schema-1"
+
+
+def test_a_stored_copy_verifies_and_passes(model):
+    assert mlx_dataprep.verify(FIRST / "copy").ok
+    report = mlx_dataprep.check(FIRST / "copy", model=model, num_layers=2, batch_size=1)
+    assert (report.ok, report.mask, report.splits["valid"].rows) == (True, "stock", 2)
+
+
+def test_a_stored_recipe_gives_the_same_splits():
+    copy = mlx_dataprep.freeze(config=FIRST / "recipe.yaml").copy
+    for name in ("train.jsonl", "valid.jsonl"):
+        assert read_jsonl(copy.path / name) == read_jsonl(FIRST / "copy" / name)
+
+
+def test_a_stored_run_opens():
+    status = json.loads(cli("status", FIRST / "run", "--json").stdout)
+    assert (status["outcome"], status["frozen_id"]) == ("finished", mlx_dataprep.verify(FIRST / "copy").id)
+
+
+def test_no_public_name_is_gone():
+    present = {
+        "library": mlx_dataprep.__all__,
+        "rules": rules(),
+        "report": mlx_dataprep.Report(True, [], {}, {}).to_json(),
+    }
+    for name, command in typer.main.get_command(build_app()).commands.items():
+        present[name] = [flag for each in command.params for flag in (*each.opts, *each.secondary_opts)]
+    for owner, *names in map(str.split, (STORED / "public.txt").read_text().splitlines()[1:]):
+        assert not set(names) - set(present[owner]), owner
