@@ -39,7 +39,9 @@ def inherit(settings: Settings, manifest: Json, folder: Path) -> tuple[Settings,
         and settings.value("mask_prompt") != manifest["settings"].get("mask_prompt")
     ):
         values["train_on"] = None
-    values["allow"] = (*settings.options.allow, *_stored(manifest.get("waivers") or {}, "allow", folder))
+    # Leave to replace one adapter is no leave to replace another.
+    waived = [rule for rule in _stored(manifest.get("waivers") or {}, "allow", folder) if rule != "adapter-exists"]
+    values["allow"] = (*settings.options.allow, *waived)
     # What was done to make the copy is not done again, so one recipe serves both the sources and the copy.
     policies = manifest.get("policies") or {}
     done = policies | (policies.get("split") or {})

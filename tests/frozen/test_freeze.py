@@ -161,6 +161,11 @@ def test_a_copy_brings_its_model_settings_and_waivers(tmp_path):
     assert "no-stop-token" in report.errors
 
 
+def test_a_copy_never_waives_replacing_an_adapter():
+    freeze(write_data(Path("data"), train=chats(2)), "out", allow=["adapter-exists", "duplicate"])
+    assert Opened.open(["out"], load_settings({})).settings.options.allow == ("duplicate",)
+
+
 def test_an_exact_masks_tokens_are_frozen_in_the_rows_order(model):
     result = freeze(
         write_data(Path("data"), train=chats(9)), "out", **with_model(model, train_on="last", order="shuffle")
