@@ -45,6 +45,10 @@ def first_line(error: BaseException, limit: int = 300) -> str:
     return lines[0][:limit] if lines else type(error).__name__
 
 
+def http_status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)

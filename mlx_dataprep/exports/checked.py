@@ -11,14 +11,13 @@ from mlx_dataprep.exports.documents import INPUT_IDS, Documents, Numbers, Writte
 from mlx_dataprep.exports.feed import start_exporting, windows
 from mlx_dataprep.exports.layout import Layout
 from mlx_dataprep.exports.parquet import Shape, write_parquet
+from mlx_dataprep.frozen.manifest import token_files
 from mlx_dataprep.frozen.opened import Opened
 from mlx_dataprep.model.engine import Facts
 from mlx_dataprep.pipeline.check import Checked
 from mlx_dataprep.pipeline.index import Rows
 from mlx_dataprep.progress import SILENT, Progress
 from mlx_dataprep.records import Json
-
-_ARRAYS = ("ids", "trained", "bounds")
 
 
 def holds_tokens(opened: Opened) -> bool:
@@ -27,7 +26,7 @@ def holds_tokens(opened: Opened) -> bool:
     return bool(
         opened.copy
         and opened.model
-        and all(f"{spec.into}.{name}.npy" in manifest["files"] for spec in opened.request.specs for name in _ARRAYS)
+        and all(name in manifest["files"] for spec in opened.request.specs for name in token_files(spec.into))
         and (manifest.get("model") or {}).get("files") == opened.model.hashes
         and (manifest.get("settings") or {}).get("train_on") == options.train_on
         and "max_seq_length" not in opened.settings.given
@@ -79,7 +78,7 @@ class CheckedRows:
     def _stored_tokens(self, folder: Path, rows: Rows) -> Iterator[tuple[Numbers, Numbers]]:
         table = self.checked.table
         arrays = [
-            [np.asarray(np.load(folder / f"{each.spec.into}.{name}.npy", mmap_mode="r")) for name in _ARRAYS]
+            [np.asarray(np.load(folder / name, mmap_mode="r")) for name in token_files(each.spec.into)]
             for each in table.inputs
         ]
         for number, line in zip(table["input"][rows].tolist(), table["line"][rows].tolist(), strict=True):

@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from mlx_dataprep.exports.place import Place
-from mlx_dataprep.findings import Fault, Finding
+from mlx_dataprep.findings import Finding
 from mlx_dataprep.pipeline.report import Report
 from mlx_dataprep.records import Json
-from mlx_dataprep.rules.catalog import Waivers
+from mlx_dataprep.rules import catalog
 
 _LEFT_OUT = "The row is left out, and listed in the export's rejected.jsonl."
-_IN_A_FROZEN_COPY = Waivers().finding(Fault("duplicate", ""), left_out=True).hint
 
 
 @dataclass
@@ -78,7 +77,7 @@ class Outcome:
 
 
 def _reworded(finding: Finding) -> Finding:
-    return replace(finding, hint=_LEFT_OUT) if finding.hint == _IN_A_FROZEN_COPY else finding
+    return replace(finding, hint=_LEFT_OUT) if finding.hint == catalog.LEFT_OUT else finding
 
 
 class Refused(Exception):

@@ -156,12 +156,12 @@ class Export:
 
     def engine(self, settings: Settings, progress: Progress) -> Engine:
         """The tokenizer that made the export, unless the settings name another."""
-        from mlx_dataprep.model.reference import ReferenceEngine, load_tokenizer
+        from mlx_dataprep.model.reference import ReferenceEngine
 
         progress.start("Loading the tokenizer")
         with scratch_folder() as scratch:
             model = self._model(settings, scratch, progress)
-            engine = ReferenceEngine(load_tokenizer(model, settings.trainer.trust_remote_code))
+            engine = ReferenceEngine(model, settings.trainer.trust_remote_code)
         progress.finish()
         return engine
 

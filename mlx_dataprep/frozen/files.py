@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mlx_dataprep.frozen.manifest import ORIGINS, REJECTED, describe
+from mlx_dataprep.frozen.manifest import ORIGINS, REJECTED, describe, token_files
 from mlx_dataprep.frozen.rejected import write_rejected
 from mlx_dataprep.pipeline.check import Checked
 from mlx_dataprep.pipeline.index import Rows
@@ -73,7 +73,7 @@ def _write_rows(table: Table, rows: Rows, path: Path, progress: Progress) -> str
 
 
 def _write_tokens(table: Table, rows: Rows, folder: Path, split: str) -> list[Path]:
-    paths = [folder / f"{split}.{name}.npy" for name in ("ids", "trained", "bounds")]
+    paths = [folder / name for name in token_files(split)]
     bounds = np.concatenate([[0], np.cumsum(table["tokens"][rows], dtype=np.int64)]).astype("<i8")
     np.save(paths[2], bounds)
     # Written, not mapped: a full disk under a mapping is a crash instead of an error.

@@ -23,6 +23,11 @@ class BadManifest(ValueError):
     """The message ends the sentence "The manifest ..."."""
 
 
+def token_files(split: str) -> list[str]:
+    """The arrays that hold a split under an exact mask: ids, which of them are trained, and the rows' bounds."""
+    return [f"{split}.{name}.npy" for name in ("ids", "trained", "bounds")]
+
+
 def describe(path: Path, rows: int | None = None, sha256: str | None = None) -> Json:
     """A file's entry under `files`."""
     entry = {"sha256": sha256 or file_sha256(path), "bytes": path.stat().st_size}

@@ -1,5 +1,6 @@
 """Opens whatever the user named as the data, a frozen copy included, and takes it through check and freeze."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -34,7 +35,7 @@ class Tampered(DataprepError):
 
     @property
     def report(self) -> Report:
-        counts = {rule: sum(each.rule == rule for each in self.problems) for rule in (p.rule for p in self.problems)}
+        counts = dict(Counter(problem.rule for problem in self.problems))
         return Report(False, self.problems, counts, counts)
 
 

@@ -68,9 +68,14 @@ def _stored(section: Json, name: str, folder: Path) -> Any:
         raise SourceError(f"In the manifest of {folder}, {name} {error}. Freeze the data again.") from None
 
 
+def _is_frozen_for(manifest: Json, model: ModelFiles | None) -> bool:
+    stored = manifest.get("model") or {}
+    return (stored.get("files"), stored.get("revision")) == ((model.hashes, model.revision) if model else (None, None))
+
+
 def model_notes(manifest: Json, model: ModelFiles | None, folder: Path) -> list[str]:
     stored = manifest.get("model")
-    if not model or (stored and (stored.get("files"), stored.get("revision")) == (model.hashes, model.revision)):
+    if not model or _is_frozen_for(manifest, model):
         return []
     was = f"for {stored.get('id')} ({str(stored.get('revision') or 'local')[:12]})" if stored else "without a model"
     return [f"{folder} was frozen {was}; checking afresh for {model.id} ({(model.revision or 'as it is now')[:12]})."]
@@ -78,30 +83,30 @@ def model_notes(manifest: Json, model: ModelFiles | None, folder: Path) -> list[
 
 def serves_as_it_is(checked: Checked, manifest: Json) -> bool:
     """Would freezing again give the same rows for the same tokens?"""
-    stored, model = manifest.get("model") or {}, checked.model
     return (
-        (stored.get("files"), stored.get("revision")) == ((model.hashes, model.revision) if model else (None, None))
+        _is_frozen_for(manifest, checked.model)
         and manifest.get("settings") == token_settings(checked.settings)
         and all(untouched_input(checked.table, rows) for rows in checked.selection.splits.values())
     )
 
 
-def _pointer(files: object) -> Path:
-    return cache_home() / "models" / json_sha256(files)
+def _pointer(name: str, hashes: object) -> Path:
+    return cache_home() / "models" / json_sha256([name, hashes])
 
 
 def remember_local(model: ModelFiles | None) -> None:
     """A manifest holds no absolute path, so where a local model lies is noted on this machine."""
     if model and not model.revision:
         with suppress(OSError):
-            _pointer([model.folder.name, model.hashes]).parent.mkdir(parents=True, exist_ok=True)
-            _pointer([model.folder.name, model.hashes]).write_bytes(os.fsencode(model.folder))
+            pointer = _pointer(model.folder.name, model.hashes)
+            pointer.parent.mkdir(parents=True, exist_ok=True)
+            pointer.write_bytes(os.fsencode(model.folder))
 
 
 def local_folder(model: Json) -> str | None:
     candidates = [str(model.get("id"))]
     with suppress(OSError):
-        candidates.append(os.fsdecode(_pointer([Path(candidates[0]).name, model.get("files")]).read_bytes()))
+        candidates.append(os.fsdecode(_pointer(Path(candidates[0]).name, model.get("files")).read_bytes()))
     folders = [name for name in candidates if os.path.isdir(name)]
     same = (name for name in folders if ModelFiles(name, None, Path(name)).hashes == model.get("files"))
     return next(same, folders[0] if folders else None)

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mlx_dataprep.errors import ModelError, first_line
+from mlx_dataprep.errors import ModelError, first_line, http_status
 from mlx_dataprep.progress import SILENT, Progress
 from mlx_dataprep.storage.atomic import is_litter
 from mlx_dataprep.storage.hashing import file_sha256
@@ -151,7 +151,7 @@ def _explain(name: str, revision: str | None, error: BaseException) -> str:
     from huggingface_hub import constants, errors
 
     cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
-    status = getattr(getattr(cause, "response", None), "status_code", None)
+    status = http_status(cause)
     if isinstance(cause, errors.GatedRepoError):
         return f"{name} is gated. Accept its terms on its Hub page, then run 'hf auth login'."
     if status == 403:

@@ -62,9 +62,8 @@ def load_tokenizer(model: ModelFiles, trust_remote_code: bool) -> Any:
 class ReferenceEngine:
     name = REFERENCE
 
-    def __init__(self, tokenizer: Any) -> None:
-        """`tokenizer` is mlx-lm's wrapper."""
-        self.tokenizer = tokenizer
+    def __init__(self, model: ModelFiles, trust_remote_code: bool) -> None:
+        self.tokenizer = load_tokenizer(model, trust_remote_code)
         self.facts = self._facts()
 
     def render(self, messages: list[Message], tools: list[Any] | None, prompt: bool = False) -> str:

@@ -51,9 +51,9 @@ class Tokenizers:
 
     @cached_property
     def reference(self) -> "ReferenceEngine":
-        from mlx_dataprep.model.reference import ReferenceEngine, load_tokenizer
+        from mlx_dataprep.model.reference import ReferenceEngine
 
-        return ReferenceEngine(load_tokenizer(self.files, self._trust))
+        return ReferenceEngine(self.files, self._trust)
 
     @property
     def is_known(self) -> bool:
@@ -125,9 +125,9 @@ class _ReferenceSpec:
     trust_remote_code: bool
 
     def build(self) -> Engine:
-        from mlx_dataprep.model.reference import ReferenceEngine, load_tokenizer
+        from mlx_dataprep.model.reference import ReferenceEngine
 
-        return ReferenceEngine(load_tokenizer(self.files, self.trust_remote_code))
+        return ReferenceEngine(self.files, self.trust_remote_code)
 
 
 @dataclass

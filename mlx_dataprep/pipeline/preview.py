@@ -8,7 +8,7 @@ from mlx_dataprep.errors import UsageError
 from mlx_dataprep.findings import Fault
 from mlx_dataprep.model.engine import Engine
 from mlx_dataprep.model.files import ModelFiles
-from mlx_dataprep.model.reference import ReferenceEngine, load_tokenizer
+from mlx_dataprep.model.reference import ReferenceEngine
 from mlx_dataprep.pipeline.inputs import Input, Request, open_inputs
 from mlx_dataprep.pipeline.measure import Measure, measure
 from mlx_dataprep.pipeline.scan import Scanner
@@ -51,7 +51,7 @@ def preview(
     if not found:
         raise UsageError(f"No row starts on line {line:,} of {specs[0].path}. Give a --line that a finding names.")
     progress.start("Loading the tokenizer")
-    engine = ReferenceEngine(load_tokenizer(model, settings.trainer.trust_remote_code))
+    engine = ReferenceEngine(model, settings.trainer.trust_remote_code)
     progress.finish()
     previews = []
     for name, units in found:

@@ -9,6 +9,7 @@ from mlx_dataprep.errors import UsageError, did_you_mean
 from mlx_dataprep.findings import Fault, Finding, Severity
 from mlx_dataprep.settings.options import Options
 
+LEFT_OUT = "The row is left out of the frozen copy and listed in its rejected.jsonl."
 _STRICT_ERRORS = {"byte-order-mark", "blank-line", "foreign-encoding", "unknown-field"}
 # The frozen copy never has these, so asking to drop them asks for nothing more.
 _ALWAYS_LEFT_OUT = {"byte-order-mark", "blank-line"}
@@ -67,8 +68,6 @@ class Waivers:
 
     def finding(self, fault: Fault, *, left_out: bool = False) -> Finding:
         """A fault of a row that is left out of the copy cannot harm the run."""
-        hint = fault.hint or rules()[fault.rule].hint
-        if left_out:
-            hint = "The row is left out of the frozen copy and listed in its rejected.jsonl."
+        hint = LEFT_OUT if left_out else fault.hint or rules()[fault.rule].hint
         severity = "warning" if left_out else self.severity(fault)
         return Finding(fault.rule, severity, fault.file, fault.line, fault.message, hint)

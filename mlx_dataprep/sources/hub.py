@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from mlx_dataprep.errors import DataprepError, SourceError, first_line, import_extra
+from mlx_dataprep.errors import DataprepError, SourceError, first_line, http_status, import_extra
 from mlx_dataprep.progress import SILENT, Progress
 from mlx_dataprep.records import SourceFile
 from mlx_dataprep.settings.dataset import DatasetSpec
@@ -107,7 +107,7 @@ class HubDataset:
             api = HfApi(token=arguments.get("token"))
             info = api.dataset_info(self.spec.path, revision=arguments["revision"], timeout=_TIMEOUT_SECONDS)
         except Exception as error:  # the HTTP client's own errors differ between huggingface-hub releases
-            if _status(error) in (401, 403, 404) or isinstance(error, ValueError):
+            if http_status(error) in (401, 403, 404) or isinstance(error, ValueError):
                 raise SourceError(_explain(self.spec.path, error)) from None
             return error
         arguments["revision"] = self.revision = info.sha
@@ -139,7 +139,7 @@ class HubDataset:
         except (DataprepError, MemoryError):
             raise
         except Exception as error:  # `datasets` lets through whatever its readers raise
-            if earlier or _status(error):
+            if earlier or http_status(error):
                 raise SourceError(_explain(self.spec.path, earlier or error)) from None
             cause = " ".join(str(error.__cause__ or error).split())[:400].rstrip(".")
             raise SourceError(f"Cannot load the dataset {self.spec.path}: {cause}.") from None
@@ -148,23 +148,19 @@ class HubDataset:
             datasets.config.HF_HUB_OFFLINE = offline
 
 
-def _status(error: BaseException) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
-
-
 def _explain(name: str, error: Exception) -> str:
     from huggingface_hub import constants, errors
 
     if isinstance(error, errors.RevisionNotFoundError):
         return f"The dataset {name} has no such revision. Name one of its branches, tags or commits."
-    if isinstance(error, errors.GatedRepoError) or _status(error) == 403:
+    if isinstance(error, errors.GatedRepoError) or http_status(error) == 403:
         return f"The dataset {name} is gated. Accept its terms on the Hub, then log in with: hf auth login"
-    if _status(error) in (401, 404) or isinstance(error, ValueError):
+    if http_status(error) in (401, 404) or isinstance(error, ValueError):
         return (
             f"There is no file or folder {name}, and the Hub shows no such dataset. Check the name; if it is private,"
             " log in with: hf auth login"
         )
-    if _status(error) == 429:
+    if http_status(error) == 429:
         return f"The Hub is limiting requests (429), and {name} is not cached. Wait, or log in with: hf auth login"
     if constants.HF_HUB_OFFLINE:
         return f"There is no file or folder {name}, nor a cached dataset, and HF_HUB_OFFLINE is set. Unset it."

@@ -10,6 +10,8 @@ import numpy as np
 from mlx_lm.tuner import trainer
 from mlx_lm.tuner.datasets import CacheDataset
 
+from mlx_dataprep.frozen.manifest import token_files
+
 
 class TokenRows(CacheDataset):  # type: ignore[misc]
     """A split's frozen token ids, mapped from disk. `rows` selects some of them.
@@ -18,9 +20,7 @@ class TokenRows(CacheDataset):  # type: ignore[misc]
     """
 
     def __init__(self, folder: Path, split: str, rows: Sequence[int] | None = None) -> None:
-        self.ids, self.trained, self.bounds = (
-            np.load(folder / f"{split}.{name}.npy", mmap_mode="r") for name in ("ids", "trained", "bounds")
-        )
+        self.ids, self.trained, self.bounds = (np.load(folder / name, mmap_mode="r") for name in token_files(split))
         self.rows = range(len(self.bounds) - 1) if rows is None else rows
 
     def __len__(self) -> int:

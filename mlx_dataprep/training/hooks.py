@@ -13,6 +13,7 @@ import mlx.core as mx
 from mlx_lm import lora
 from mlx_lm.tuner import datasets, trainer
 
+from mlx_dataprep.frozen.manifest import token_files
 from mlx_dataprep.records import SPLITS, Json
 from mlx_dataprep.training import exact
 from mlx_dataprep.training.commands import recipe_only, trainer_flags
@@ -48,7 +49,7 @@ def _hook_data(job: Job) -> None:
     def token_rows(folder: Path, *_: Any) -> list[Any]:
         if job.trial_rows is not None:
             return [exact.TokenRows(folder, "train", job.trial_rows), [], []]
-        return [exact.TokenRows(folder, name) if (folder / f"{name}.ids.npy").exists() else [] for name in SPLITS]
+        return [exact.TokenRows(folder, name) if (folder / token_files(name)[0]).exists() else [] for name in SPLITS]
 
     def trial_rows(folder: Path, tokenizer: Any, config: Any) -> list[Any]:
         wanted = set(job.trial_rows or ())

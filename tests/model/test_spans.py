@@ -4,7 +4,7 @@ import pytest
 from support import assistant, calling, chat, system, user
 
 from mlx_dataprep.model.files import resolve_model
-from mlx_dataprep.model.reference import ReferenceEngine, load_tokenizer
+from mlx_dataprep.model.reference import ReferenceEngine
 from mlx_dataprep.model.rendering import Rendering
 from mlx_dataprep.model.spans import exact_mask, segment_mask
 
@@ -18,7 +18,7 @@ def runs(engine, masked):
 
 
 def engine_of(model):
-    return ReferenceEngine(load_tokenizer(resolve_model(str(model)), False))
+    return ReferenceEngine(resolve_model(str(model)), False)
 
 
 def trained(model, messages, train_on="assistant", tools=None):
