@@ -28,7 +28,7 @@ from mlx_dataprep.model.files import fetch_weights, resolve_model
 from mlx_dataprep.preflight.machine import this_device
 from mlx_dataprep.preflight.run import preflight
 from mlx_dataprep.preflight.token_batches import EMPTY, token_batches
-from mlx_dataprep.preflight.workload import Split
+from mlx_dataprep.preflight.workload import SplitCounts
 from mlx_dataprep.settings.merge import load_settings
 from mlx_dataprep.storage.cache import Cache
 from mlx_dataprep.version import versions
@@ -165,7 +165,7 @@ def exact_mask(job):
     import mlx.core as mx
     from mlx_lm.tuner.trainer import default_loss
 
-    from mlx_dataprep.model import lean_loss
+    from mlx_dataprep.objectives import lean_loss
 
     lengths, limit = np.array(job["lengths"]), job["trainer"]["max_seq_length"]
     if job["batch_tokens"]:
@@ -208,7 +208,7 @@ def compare(label, settings, model, rows, tokens):
     """Print one line. Return the estimate's relative error, or None if the line is a miss of another kind."""
     trainer, options = settings.trainer, settings.options
     lengths = row_lengths(rows, min(tokens, trainer.max_seq_length), options.batch_tokens)
-    splits = {"train" if trainer.trains else "test": Split(lengths, np.ones(rows, int), lengths // 4)}
+    splits = {"train" if trainer.trains else "test": SplitCounts(lengths, np.ones(rows, int), lengths // 4)}
     steps = len(token_batches(lengths, lengths // 4, options.batch_tokens)) if options.batch_tokens else 1
     settings = settings.with_values(iters=max(2 * trainer.grad_accumulation_steps, 2 + steps), epochs=None, fit=False)
     # As in a launch, the estimate is for this machine's device, whatever machine the recipe names.

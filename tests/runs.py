@@ -15,8 +15,8 @@ from safetensors.numpy import load_file
 from mlx_dataprep.commands.check import check_data, resolve_data
 from mlx_dataprep.commands.train import Listener, launch, prepare, training_settings
 from mlx_dataprep.progress import Progress
+from mlx_dataprep.runs.folder import Record
 from mlx_dataprep.settings.merge import load_settings
-from mlx_dataprep.training.folder import Record
 
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 ENDLESS = ["--iters", "100000", "--save-every", "50", "--steps-per-report", "5"]

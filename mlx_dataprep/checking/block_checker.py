@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 from mlx_dataprep.checking.block_result import BlockResult, Packer
 from mlx_dataprep.checking.edits import Editor, one_row_per_turn
 from mlx_dataprep.checking.parsed_row import ParsedRow, line_too_long, parse_row
+from mlx_dataprep.judging.measure import UNMEASURED, Measure, measure, measure_texts
+from mlx_dataprep.judging.redaction import text_redactor
+from mlx_dataprep.judging.row_rules import RowRules
 from mlx_dataprep.model.engine import REFERENCE, Engine, Probe, SpotCheck
 from mlx_dataprep.records import Kind
-from mlx_dataprep.rules.measure import UNMEASURED, Measure, measure, measure_texts
-from mlx_dataprep.rules.redaction import text_redactor
 from mlx_dataprep.rules.registry import rules as registry
-from mlx_dataprep.rules.row_rules import RowRules
 from mlx_dataprep.rules.row_settings import RowSettings
 from mlx_dataprep.sources.blocks import Block
 

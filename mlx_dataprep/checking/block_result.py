@@ -7,8 +7,8 @@ from itertools import accumulate
 
 from mlx_dataprep.checking.parsed_row import Flag, ParsedRow
 from mlx_dataprep.findings import Fault
-from mlx_dataprep.rules.measure import Measure
-from mlx_dataprep.rules.row_figures import RowFigures, row_figures
+from mlx_dataprep.judging.measure import Measure
+from mlx_dataprep.judging.row_figures import RowFigures, row_figures
 from mlx_dataprep.rules.row_settings import RowSettings
 
 # `start` and `size` locate the line to write, in the block's bytes followed by its rewritten lines.

@@ -22,9 +22,9 @@ from mlx_dataprep.checking.tally import Tally
 from mlx_dataprep.checking.workers import Pool
 from mlx_dataprep.errors import UsageError
 from mlx_dataprep.findings import plural
+from mlx_dataprep.judging.policy import RulePolicy, RuleSet
 from mlx_dataprep.model.files import ModelFiles, resolve_model
 from mlx_dataprep.progress import Progress
-from mlx_dataprep.rules.policy import RulePolicy, RuleSet
 from mlx_dataprep.rules.registry import edit_names, rules
 from mlx_dataprep.rules.row_settings import RowSettings
 from mlx_dataprep.settings.merge import Settings

@@ -10,7 +10,7 @@ from mlx_dataprep.checking.hash_index import Rows
 from mlx_dataprep.checking.row_table import RowTable
 from mlx_dataprep.findings import Finding
 from mlx_dataprep.formats.detect import conversion_flags, looks_like
-from mlx_dataprep.rules.policy import RulePolicy
+from mlx_dataprep.judging.policy import RulePolicy
 from mlx_dataprep.sources.json_text import BadJson, parse_json
 
 TRANSCRIPT = "transcript"
@@ -18,7 +18,7 @@ _SAMPLE_ROWS, _SAMPLE_BYTES = 1000, 2**24
 
 
 @dataclass(frozen=True)
-class Conversion:
+class LikelyConversion:
     type: str
     flags: str  # for a shell
 
@@ -28,7 +28,7 @@ class Conversion:
         return tuple(value for flag, value in zip(words[::2], words[1::2], strict=True) if flag == "--map")
 
 
-def likely_conversion(table: RowTable, marked: Rows, mapping: dict[str, str]) -> Conversion | None:
+def likely_conversion(table: RowTable, marked: Rows, mapping: dict[str, str]) -> LikelyConversion | None:
     """The conversion that most of the marked rows look to need, if it is one that `--type auto` never chooses."""
     rows = _sample(table, marked, joined=any(each.spec.type == TRANSCRIPT for each in table.inputs))
     types = Counter(looks_like(row, mapping) for row in rows)
@@ -36,7 +36,7 @@ def likely_conversion(table: RowTable, marked: Rows, mapping: dict[str, str]) ->
     rows = [row for row in rows if looks_like(row, mapping) == name]
     if name is None or looks_like(rows[0], mapping, auto=True) == name:
         return None
-    return Conversion(name, conversion_flags(name, rows, mapping))
+    return LikelyConversion(name, conversion_flags(name, rows, mapping))
 
 
 def with_speakers_in_hints(findings: list[Finding], table: RowTable, policy: RulePolicy) -> list[Finding]:

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from mlx_dataprep.checking.parsed_row import Flag, ParsedRow, judge_record
 from mlx_dataprep.findings import Fault
 from mlx_dataprep.formats.native import json_line
+from mlx_dataprep.judging.measure import UNMEASURED, Measure, measure
+from mlx_dataprep.judging.row_rules import RowRules
 from mlx_dataprep.records import NO_GROUP, PAIRED, Example, Json, Kind, Message
 from mlx_dataprep.rules.conversation import ROLES
 from mlx_dataprep.rules.inputs import Row
-from mlx_dataprep.rules.measure import UNMEASURED, Measure, measure
 from mlx_dataprep.rules.registry import Reads, Rule, edit_names, rules
 from mlx_dataprep.rules.rewriting import map_messages, map_prompt
-from mlx_dataprep.rules.row_rules import RowRules
 from mlx_dataprep.rules.tools import with_arguments
 
 

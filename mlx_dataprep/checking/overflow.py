@@ -11,11 +11,11 @@ from mlx_dataprep.checking.edits import rewritten
 from mlx_dataprep.checking.parsed_row import Flag, ParsedRow
 from mlx_dataprep.findings import Fault
 from mlx_dataprep.formats.native import prompt_length, with_messages, with_prompt, with_text
+from mlx_dataprep.judging.measure import measure
+from mlx_dataprep.judging.row_rules import RowRules
 from mlx_dataprep.model.engine import RenderError
 from mlx_dataprep.records import REASONING_KEYS, Example, Kind, Message
 from mlx_dataprep.rules.conversation import ROLES, has_call
-from mlx_dataprep.rules.measure import measure
-from mlx_dataprep.rules.row_rules import RowRules
 
 # Where a text may be cut, best first: paragraphs, sentences, words.
 _BREAKS = [

@@ -11,11 +11,11 @@ from mlx_dataprep.checking.row_keys import field_value
 from mlx_dataprep.findings import Fault, size_text
 from mlx_dataprep.formats.detect import kind_of
 from mlx_dataprep.formats.native import prompt_length
+from mlx_dataprep.judging.parsing import read_example
+from mlx_dataprep.judging.row_rules import RowRules, reads_tokens
 from mlx_dataprep.records import MAX_DEPTH, NO_GROUP, Example, Kind
 from mlx_dataprep.rules.inputs import screened_texts
-from mlx_dataprep.rules.row_rules import RowRules, reads_tokens
 from mlx_dataprep.rules.row_settings import RowSettings
-from mlx_dataprep.rules.shape import read_example
 from mlx_dataprep.sources.json_text import BLANK_LINE, read_line
 
 NO_HASHES = bytes(32)

@@ -72,12 +72,14 @@ def plan_run(
         faults += [*validation_faults(settings, has_valid), *_faults_without_a_model(settings, selection)]
         return RunPlan(settings, faults)
     from mlx_dataprep.preflight.run import preflight
-    from mlx_dataprep.preflight.workload import Split
+    from mlx_dataprep.preflight.workload import SplitCounts
 
     exact = bool(settings.options.train_on)
     # Rows that cannot be rendered block the run anyway. The plan shows the rest.
     rendered = {name: rows[table["tokens"][rows] > 0] for name, rows in selection.splits.items()}
-    splits = {name: Split(*shape_of(table, rows, exact), table["trained"][rows]) for name, rows in rendered.items()}
+    splits = {
+        name: SplitCounts(*shape_of(table, rows, exact), table["trained"][rows]) for name, rows in rendered.items()
+    }
     size = sum(
         int(table["size"][rows].sum()) + len(rows) + 5 * exact * int(table["tokens"][rows].sum())
         for rows in selection.splits.values()

@@ -14,15 +14,15 @@ from mlx_dataprep.checking.row_table import RowTable
 from mlx_dataprep.checking.source_rows import SECRET, find_rejected_secrets, find_shadowed_secrets
 from mlx_dataprep.findings import Fault
 from mlx_dataprep.formats.native import to_example
+from mlx_dataprep.judging.parsing import as_invalid_record
+from mlx_dataprep.judging.policy import RulePolicy
 from mlx_dataprep.model.engine import TokenizerInfo
 from mlx_dataprep.preflight.batches import SplitShape, arrange
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.records import SPLITS, Example, Kind
 from mlx_dataprep.rules.inputs import SplitSummary
-from mlx_dataprep.rules.policy import RulePolicy
 from mlx_dataprep.rules.registry import Reads, rules
 from mlx_dataprep.rules.row_settings import RowSettings
-from mlx_dataprep.rules.shape import as_invalid_record
 from mlx_dataprep.rules.splits import unsuited_settings
 from mlx_dataprep.settings.merge import Settings
 

@@ -10,7 +10,7 @@ from mlx_dataprep.checking.hash_index import Rows
 from mlx_dataprep.checking.parsed_row import Flag
 from mlx_dataprep.checking.row_table import RowTable
 from mlx_dataprep.findings import Fault
-from mlx_dataprep.rules.redaction import line_redactor
+from mlx_dataprep.judging.redaction import line_redactor
 
 SECRET = "secret"
 SourceLine = bytes | Iterable[bytes]  # a line that is too long to hold comes in chunks

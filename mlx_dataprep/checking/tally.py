@@ -8,8 +8,8 @@ import numpy as np
 from mlx_dataprep.checking.hash_index import Rows, distinct
 from mlx_dataprep.checking.row_table import RowTable
 from mlx_dataprep.findings import Fault, Finding, place
+from mlx_dataprep.judging.policy import RulePolicy
 from mlx_dataprep.rules.inputs import OTHER
-from mlx_dataprep.rules.policy import RulePolicy
 
 
 class Tally:

@@ -34,8 +34,8 @@ def show(
         return
     from mlx_dataprep.commands.check import DamagedCopy, resolve_data
     from mlx_dataprep.commands.show import preview
+    from mlx_dataprep.judging.policy import RulePolicy
     from mlx_dataprep.reports.preview import preview_lines
-    from mlx_dataprep.rules.policy import RulePolicy
 
     try:
         resolved = resolve_data(paths or [], settings, console.progress, needs_model="show")

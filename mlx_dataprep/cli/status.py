@@ -15,7 +15,7 @@ def status(
 ) -> None:
     """Show how far a run has come, or how it ended. Exits 3 if it failed or was stopped."""
     from mlx_dataprep.reports.run import run_json, run_text
-    from mlx_dataprep.training.folder import RunFolder
+    from mlx_dataprep.runs.folder import RunFolder
 
     folder = RunFolder(Path(adapter))
     record = folder.current_record()

@@ -17,9 +17,9 @@ from mlx_dataprep.frozen.inherit import inherit, keep_recorded_mask, recorded_po
 from mlx_dataprep.frozen.manifest import ROW_FOLDERS, is_sealed
 from mlx_dataprep.frozen.reuse import model_notes
 from mlx_dataprep.frozen.verify import Verification, verify
+from mlx_dataprep.judging.policy import RulePolicy, RuleSet
 from mlx_dataprep.progress import SILENT, Progress
 from mlx_dataprep.records import FrozenCopy, Json
-from mlx_dataprep.rules.policy import RulePolicy, RuleSet
 from mlx_dataprep.settings.merge import Settings, load_settings
 
 AnyPath = str | os.PathLike[str]

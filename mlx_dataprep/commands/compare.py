@@ -11,8 +11,8 @@ from mlx_dataprep.checking.report import Report
 from mlx_dataprep.commands.check import check_data, resolve_for_models
 from mlx_dataprep.commands.outputs import refuse_overwrite
 from mlx_dataprep.errors import UsageError
+from mlx_dataprep.judging.policy import RulePolicy
 from mlx_dataprep.progress import SILENT, Progress
-from mlx_dataprep.rules.policy import RulePolicy
 from mlx_dataprep.rules.row_settings import RowSettings
 from mlx_dataprep.settings.merge import Settings
 from mlx_dataprep.storage.scratch import scratch_folder

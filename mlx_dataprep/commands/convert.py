@@ -13,9 +13,9 @@ from mlx_dataprep.checking.staging import Converted, Intake
 from mlx_dataprep.checking.tally import Tally
 from mlx_dataprep.errors import UsageError, did_you_mean
 from mlx_dataprep.findings import Fault, place
+from mlx_dataprep.judging.policy import READING_RULES, RulePolicy, RuleSet
 from mlx_dataprep.progress import SILENT, Progress
 from mlx_dataprep.records import MAX_LINE_BYTES, Kind
-from mlx_dataprep.rules.policy import READING_RULES, RulePolicy, RuleSet
 from mlx_dataprep.settings.dataset import DatasetSpec
 from mlx_dataprep.settings.options import Options
 from mlx_dataprep.sources.files import split_of

@@ -22,9 +22,9 @@ from mlx_dataprep.frozen.changes import SettingChange, setting_changes
 from mlx_dataprep.frozen.inherit import settings_that_made
 from mlx_dataprep.frozen.manifest import ORIGINS, ROW_FOLDERS, is_sealed
 from mlx_dataprep.frozen.writer import READING, describe_settings
+from mlx_dataprep.judging.policy import RuleSet
 from mlx_dataprep.progress import SILENT, Progress
 from mlx_dataprep.records import SPLITS, Json
-from mlx_dataprep.rules.policy import RuleSet
 from mlx_dataprep.settings.merge import Settings
 
 KINDS = ("added", "removed", "changed", "moved")
@@ -33,7 +33,7 @@ _KEYS = ("row", "prompt", "user")
 
 
 @dataclass(frozen=True)
-class Place:
+class RowPlace:
     """A row's file and line. For a row of a frozen copy, also its source's, where the copy records that."""
 
     file: str
@@ -45,8 +45,8 @@ class Place:
 
 @dataclass(frozen=True)
 class RowChange:
-    old: Place | None
-    new: Place | None
+    old: RowPlace | None
+    new: RowPlace | None
 
 
 @dataclass(frozen=True)
@@ -254,12 +254,12 @@ def _pair_equal(one: Rows, other: Rows) -> tuple[Rows, Rows]:
     return one_order[position[has_partner]], other_order[has_partner]
 
 
-def _places(version: _Version, rows: Rows) -> list[Place | None]:
+def _places(version: _Version, rows: Rows) -> list[RowPlace | None]:
     """Where each row is. None for -1."""
-    places: list[Place | None] = []
+    places: list[RowPlace | None] = []
     for row in rows.tolist():
         file, line, split = (int(version.columns[key][row]) if row >= 0 else 0 for key in ("file", "line", "split"))
-        places.append(Place(version.files[file], line, SPLITS[split]) if row >= 0 else None)
+        places.append(RowPlace(version.files[file], line, SPLITS[split]) if row >= 0 else None)
     origins = _origins(version, {(each.split, each.line) for each in places if each})
     return [each and replace(each, **origins.get((each.split, each.line), {})) for each in places]
 

@@ -14,11 +14,11 @@ from mlx_dataprep.preflight.plan import Plan
 from mlx_dataprep.preflight.readiness import Check
 from mlx_dataprep.preflight.weights import ADAPTER
 from mlx_dataprep.progress import SILENT, Progress
+from mlx_dataprep.runs.folder import Record, RunFolder, losses
+from mlx_dataprep.runs.state import read_tensors
 from mlx_dataprep.storage.atomic import remove
 from mlx_dataprep.storage.scratch import scratch_folder
 from mlx_dataprep.training import tiny_model
-from mlx_dataprep.training.folder import Record, RunFolder, losses
-from mlx_dataprep.training.state import read_tensors
 
 REPORT_IT = "Please paste this whole output into a bug report."
 _ITERS, _BREAK = 6, 3  # the break comes between two updates, so it has accumulated gradients to keep
@@ -62,7 +62,7 @@ class SelfTest:
     seconds: float = 0
 
 
-class _Failed(Exception):
+class _StageFailed(Exception):
     """A stage failed. Its arguments are the stage's name and the cause."""
 
 
@@ -83,7 +83,7 @@ def self_test(progress: Progress = SILENT) -> SelfTest:
                 try:
                     for check in stages:
                         result.checks.append(check)
-                except _Failed as failure:
+                except _StageFailed as failure:
                     result.checks.append(Check(failure.args[0], "error", failure.args[1], REPORT_IT))
         except (RuntimeError, ValueError, ImportError) as error:  # from MLX itself
             result.checks.append(Check("self-test", "error", f"{type(error).__name__}: {first_line(error)}", REPORT_IT))
@@ -139,17 +139,17 @@ class _Runs:
             resolved = resolve_arguments(self.home / "data", None, _SETTINGS | places | settings)
             with check_data(resolved, training=True, launching=True) as checked:
                 if errors := [finding for finding in checked.report.findings if finding.severity == "error"]:
-                    raise _Failed(stage, f"the check failed with {errors[0].rule}: {errors[0].message}")
+                    raise _StageFailed(stage, f"the check failed with {errors[0].rule}: {errors[0].message}")
                 prepared = prepare(resolved, checked)
             result = launch(prepared, Listener())
         except DataprepError as error:
-            raise _Failed(stage, str(error)) from None
+            raise _StageFailed(stage, str(error)) from None
         if result.interrupt:
             raise KeyboardInterrupt
         if result.trial:
-            raise _Failed(stage, f"in the trial: {result.trial.report.message or 'it needs too much memory'}")
+            raise _StageFailed(stage, f"in the trial: {result.trial.report.message or 'it needs too much memory'}")
         if not (result.record and result.record.outcome == "finished" and prepared.report.plan):
-            raise _Failed(stage, result.record.message if result.record else result.message)
+            raise _StageFailed(stage, result.record.message if result.record else result.message)
         return prepared.report.plan, result.record
 
     def _memory(self, stage: str, name: str, plan: Plan, record: Record) -> Iterator[Check]:

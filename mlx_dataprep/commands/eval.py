@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mlx_dataprep.commands.check import AnyPath
-from mlx_dataprep.commands.eval_inputs import Run, find_base_model, find_copy, open_rows, open_run
+from mlx_dataprep.commands.eval_inputs import AdapterRun, find_base_model, find_copy, open_rows, open_run
 from mlx_dataprep.errors import ModelError, SourceError, UsageError
 from mlx_dataprep.evaluation import verdict
 from mlx_dataprep.evaluation.held_out import HeldOut
@@ -16,9 +16,9 @@ from mlx_dataprep.findings import plural
 from mlx_dataprep.model.files import ModelFiles, fetch_weights, resolve_model
 from mlx_dataprep.model.reference import ReferenceEngine
 from mlx_dataprep.progress import SILENT, Progress
+from mlx_dataprep.runs.folder import losses
 from mlx_dataprep.settings.merge import Settings, load_settings
 from mlx_dataprep.training.commands import program
-from mlx_dataprep.training.folder import losses
 
 _ARCHITECTURE = ("model_type", "hidden_size", "num_hidden_layers")
 
@@ -91,7 +91,7 @@ def evaluate_run(
 
 
 def _measure(
-    run: Run,
+    run: AdapterRun,
     model: ModelFiles,
     fused: ModelFiles | None,
     held_out: HeldOut,
@@ -147,7 +147,7 @@ def _another_model(fused: ModelFiles, model: ModelFiles, what: str) -> ModelErro
     return ModelError(f"{fused.id} was not fused from {model.id}: its {what} differs. Fuse again with that --model.")
 
 
-def _run_notes(run: Run) -> Iterator[str]:
+def _run_notes(run: AdapterRun) -> Iterator[str]:
     if run.record and run.record.outcome != "finished":
         yield "The run has not finished, so these are its last saved weights. See 'mlx-dataprep status'."
 

@@ -16,17 +16,17 @@ from mlx_dataprep.frozen.manifest import MANIFEST, BadManifest, parse, read_smal
 from mlx_dataprep.frozen.split_files import write_splits
 from mlx_dataprep.frozen.verify import verify
 from mlx_dataprep.frozen.writer import DEFAULT_HOME
+from mlx_dataprep.judging.policy import RuleSet
 from mlx_dataprep.model.files import ModelFiles, fetch_weights, has_weights, resolve_model
 from mlx_dataprep.preflight.weights import ADAPTER, ADAPTER_CONFIG
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.records import PAIRED, FrozenCopy, Json, Kind
-from mlx_dataprep.rules.policy import RuleSet
 from mlx_dataprep.rules.registry import rules
 from mlx_dataprep.rules.row_settings import RowSettings
+from mlx_dataprep.runs.folder import RECORD, Record, RunFolder
 from mlx_dataprep.settings.merge import Settings, load_settings
 from mlx_dataprep.settings.options import Options
 from mlx_dataprep.storage.scratch import scratch_folder
-from mlx_dataprep.training.folder import RECORD, Record, RunFolder
 
 # How the run made tokens of a row, and how it shaped its rows. `--data` gets the same treatment.
 _TOKEN_SETTINGS = (
@@ -54,7 +54,7 @@ class FaultyData(DataprepError):
 
 
 @dataclass(frozen=True)
-class Run:
+class AdapterRun:
     """The run that made an adapter."""
 
     folder: RunFolder
@@ -91,7 +91,7 @@ def _shortened(path: str | Path) -> Path:
     return whole.relative_to(Path.cwd()) if whole.is_relative_to(Path.cwd()) else whole
 
 
-def open_run(path: Path, given: Settings) -> Run:
+def open_run(path: Path, given: Settings) -> AdapterRun:
     if not path.is_dir():
         raise SourceError(f"There is no folder {path}. Name the --adapter-path of a run.")
     for name in (ADAPTER, ADAPTER_CONFIG):
@@ -99,15 +99,15 @@ def open_run(path: Path, given: Settings) -> Run:
             raise SourceError(f"{path} has no {name}. Name the --adapter-path of a run that has saved its weights.")
     folder = RunFolder(path)
     if record := folder.adapter_record():
-        return Run(folder, record, record.settings["dataprep"] | record.settings | record.shaping, given)
+        return AdapterRun(folder, record, record.settings["dataprep"] | record.settings | record.shaping, given)
     try:
         config = ModelFiles(str(path), None, path).read_json(ADAPTER_CONFIG)
     except ModelError:
         raise SourceError(f"{path / ADAPTER_CONFIG} is damaged. Copy the adapter's folder again.") from None
-    return Run(folder, None, config, given)
+    return AdapterRun(folder, None, config, given)
 
 
-def find_copy(run: Run, progress: Progress) -> FrozenCopy | None:
+def find_copy(run: AdapterRun, progress: Progress) -> FrozenCopy | None:
     """Find and verify the frozen copy that the run trained on. If `--data` is given, it need not be there."""
     if run.record is None:
         return None
@@ -127,7 +127,7 @@ def find_copy(run: Run, progress: Progress) -> FrozenCopy | None:
     return None
 
 
-def find_base_model(run: Run, copy: FrozenCopy | None, progress: Progress, notes: list[str]) -> ModelFiles:
+def find_base_model(run: AdapterRun, copy: FrozenCopy | None, progress: Progress, notes: list[str]) -> ModelFiles:
     """Find the model that the adapter was trained on, with its weights. Refuse any other."""
     trained_on = run.record.model if run.record else {"id": run.stored.get("model")}
     name, commit = trained_on.get("id"), trained_on.get("revision")
@@ -188,7 +188,7 @@ def _fingerprint(folder: Path) -> str | None:
 
 @contextmanager
 def open_rows(
-    run: Run, copy: FrozenCopy | None, model: ModelFiles, progress: Progress, notes: list[str]
+    run: AdapterRun, copy: FrozenCopy | None, model: ModelFiles, progress: Progress, notes: list[str]
 ) -> Iterator[tuple[HeldOut, Json]]:
     """Yield the rows to evaluate on, and a description of them for the result."""
     settings, data = run.settings, run.given.trainer.data

@@ -13,12 +13,12 @@ from mlx_dataprep.errors import UsageError
 from mlx_dataprep.exports.checked import CheckedRows, holds_tokens
 from mlx_dataprep.exports.documents import Written
 from mlx_dataprep.exports.instructions import InstructionHandler
-from mlx_dataprep.exports.layout import Layout
+from mlx_dataprep.exports.layout import ExportLayout
 from mlx_dataprep.exports.options import ExportOptions, SourceOptions
-from mlx_dataprep.exports.outcome import Outcome, Refused
+from mlx_dataprep.exports.outcome import ExportRefused, Outcome
 from mlx_dataprep.exports.parquet import pyarrow
-from mlx_dataprep.exports.place import Place
-from mlx_dataprep.exports.plan import NO_LIMIT, Plan, export_settings, make_plan
+from mlx_dataprep.exports.place import Destination
+from mlx_dataprep.exports.plan import NO_LIMIT, ExportPlan, export_settings, make_plan
 from mlx_dataprep.exports.pretraining import TextHandler
 from mlx_dataprep.exports.sources import named_paths, resolve_sources
 from mlx_dataprep.exports.streamed import Stream, local_files
@@ -42,8 +42,8 @@ def run_export(options: ExportOptions, settings: Settings, progress: Progress = 
     format = options.validated_format()
     if format == "parquet":
         pyarrow()
-    place = Place(expand_home(options.out)) if options.out else Place.under(str(options.output_prefix))
-    with scratch_folder() as scratch, suppress(Refused):
+    place = Destination(expand_home(options.out)) if options.out else Destination.under(str(options.output_prefix))
+    with scratch_folder() as scratch, suppress(ExportRefused):
         outcome = Outcome(place, settings.options.max_findings, scratch / "pipes")
         try:
             resolved = _resolve(options.source, export_settings(options, settings, scratch), scratch, progress)
@@ -52,7 +52,7 @@ def run_export(options: ExportOptions, settings: Settings, progress: Progress = 
             return outcome
         plan = make_plan(options, format, resolved)
         by_sentence = options.split_sentences and isinstance(plan.handler, TextHandler)
-        layout = Layout(format, place, options.append_eod, by_sentence, plan.with_labels, bool(options.handler))
+        layout = ExportLayout(format, place, options.append_eod, by_sentence, plan.with_labels, bool(options.handler))
         outcome.notes = list(resolved.request.notes)
         vocabulary = filter(None, (options.tokenizer.vocab_file, options.tokenizer.merge_file))
         with place.draft([*local_files(resolved), *vocabulary], outcome.notes) as draft:
@@ -76,7 +76,13 @@ class _Export:
     """Fills the draft of one export."""
 
     def __init__(
-        self, options: ExportOptions, plan: Plan, layout: Layout, outcome: Outcome, draft: Path, scratch: Path
+        self,
+        options: ExportOptions,
+        plan: ExportPlan,
+        layout: ExportLayout,
+        outcome: Outcome,
+        draft: Path,
+        scratch: Path,
     ) -> None:
         self._options, self._plan, self._layout, self._outcome, self._draft = options, plan, layout, outcome, draft
         self._resolved = resolved = plan.resolved
@@ -90,7 +96,7 @@ class _Export:
         )
 
     def run(self) -> None:
-        """Fill the draft and seal it, or raise Refused."""
+        """Fill the draft and seal it, or raise ExportRefused."""
         body = self._checked(self._resolved) if self._plan.needs_check else self._streamed(None)
         self._outcome.manifest = self._sealed(body)
 
@@ -106,7 +112,7 @@ class _Export:
                 return body | {"sources": describe_sources(checked)}
         specs = [replace(spec, type=spec.type or "auto") for spec in resolved.request.specs]
         if "foreign-format" not in checked.report.errors or specs == resolved.request.specs:
-            raise Refused
+            raise ExportRefused
         return self._checked(replace(resolved, request=replace(resolved.request, specs=specs)))
 
     def _streamed(self, checked: Checked | None) -> Json:
@@ -114,7 +120,7 @@ class _Export:
         stream = Stream(self._resolved, self._plan.rule_set, self._plan.handler, self._layout, self._outcome, checked)
         splits = stream.write(self._draft, self._tokenizers)
         if not self._outcome.ok:
-            raise Refused
+            raise ExportRefused
         sources, copy = stream.feed.sources, self._resolved.copy
         if copy and {each["sha256"] for each in sources} - {each["sha256"] for each in copy.manifest["files"].values()}:
             raise changed(copy.path)

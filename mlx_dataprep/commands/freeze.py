@@ -11,8 +11,8 @@ from mlx_dataprep.frozen.manifest import REJECTED
 from mlx_dataprep.frozen.reuse import is_frozen_for, remember_local
 from mlx_dataprep.frozen.split_files import untouched_input
 from mlx_dataprep.frozen.writer import token_settings, write_copy
+from mlx_dataprep.judging.redaction import line_redactor
 from mlx_dataprep.records import FrozenCopy
-from mlx_dataprep.rules.redaction import line_redactor
 from mlx_dataprep.storage.paths import expand_home, real_path
 
 

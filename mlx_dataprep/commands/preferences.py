@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from mlx_dataprep.checking.check import Checked
 from mlx_dataprep.records import FrozenCopy, Json, Kind
+from mlx_dataprep.settings.command_line import as_flags
 from mlx_dataprep.training.commands import (
-    as_flags,
     download_command,
     program,
     stored_recipe,

@@ -9,13 +9,13 @@ from mlx_dataprep.checking.inputs import Input, Request, open_inputs
 from mlx_dataprep.checking.parsed_row import ParsedRow, line_too_long, parse_row
 from mlx_dataprep.errors import UsageError
 from mlx_dataprep.findings import Fault
+from mlx_dataprep.judging.measure import Measure, measure
+from mlx_dataprep.judging.policy import RulePolicy
 from mlx_dataprep.model.engine import Engine
 from mlx_dataprep.model.files import ModelFiles
 from mlx_dataprep.model.reference import ReferenceEngine
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.records import Example, Kind
-from mlx_dataprep.rules.measure import Measure, measure
-from mlx_dataprep.rules.policy import RulePolicy
 from mlx_dataprep.rules.registry import edits_in
 from mlx_dataprep.rules.row_settings import RowSettings
 from mlx_dataprep.settings.merge import Settings

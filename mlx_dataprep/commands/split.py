@@ -9,8 +9,8 @@ from mlx_dataprep.commands.check import resolve_splits_from
 from mlx_dataprep.frozen.manifest import seal
 from mlx_dataprep.frozen.split_files import write_splits
 from mlx_dataprep.frozen.writer import describe_policies, describe_sources
+from mlx_dataprep.judging.policy import RuleSet
 from mlx_dataprep.progress import SILENT, Progress
-from mlx_dataprep.rules.policy import RuleSet
 from mlx_dataprep.rules.registry import rules
 from mlx_dataprep.settings.merge import Settings
 from mlx_dataprep.settings.mix import flag_spec

@@ -19,11 +19,11 @@ from mlx_dataprep.checking.conversion_advice import TRANSCRIPT, likely_conversio
 from mlx_dataprep.checking.inputs import ResolvedData
 from mlx_dataprep.checking.report import Suggestion
 from mlx_dataprep.checking.source_rows import SECRET, rows_with_secrets
-from mlx_dataprep.commands.trials import Trial, TrialRunner
+from mlx_dataprep.commands.trials import Recheck, Rechecker
 from mlx_dataprep.errors import DataprepError
 from mlx_dataprep.findings import Finding
+from mlx_dataprep.judging.policy import ALWAYS_LEFT_OUT, LEFT_OUT
 from mlx_dataprep.records import Kind
-from mlx_dataprep.rules.policy import ALWAYS_LEFT_OUT, LEFT_OUT
 from mlx_dataprep.rules.registry import Level, Reads, edits_in, rules
 from mlx_dataprep.settings.dataset import parse_mapping
 from mlx_dataprep.settings.fields import coerce
@@ -38,7 +38,7 @@ _FLAG_IN_HINT = re.compile(r"\b(?:[Uu]se|[Aa]dd|with) --([a-z-]+) (-?\d+|assista
 
 def suggest(resolved: ResolvedData, failed: Checked, *, training: bool, launching: bool) -> Suggestion | None:
     """The flags to add to the command that failed, or None if no flags short of --allow make it pass."""
-    with TrialRunner(training=training, launching=launching) as runner:
+    with Rechecker(training=training, launching=launching) as runner:
         try:
             found = _Search(resolved, failed, runner).run()
         except DataprepError:
@@ -50,11 +50,11 @@ def suggest(resolved: ResolvedData, failed: Checked, *, training: bool, launchin
 
 
 class _Search:
-    def __init__(self, resolved: ResolvedData, failed: Checked, runner: TrialRunner) -> None:
+    def __init__(self, resolved: ResolvedData, failed: Checked, runner: Rechecker) -> None:
         self._own, self._failed, self._try = resolved.settings.options, failed, runner.run
-        self._now = Trial({}, replace(resolved, inputs=failed.table.inputs), failed)
+        self._now = Recheck({}, replace(resolved, inputs=failed.table.inputs), failed)
 
-    def run(self) -> Trial:
+    def run(self) -> Recheck:
         if any(self._needs_the_user(finding) for finding in self._now.errors):
             return self._now
         self._convert()
@@ -89,9 +89,9 @@ class _Search:
         # Read as chats, rows that are labelled as bad answers would pass, and be learned.
         has_labels = any("--type kto" in fault.hint for fault in now.checked.table.row_faults.faults)
         safe = [each for each in trials if each and (not has_labels or each.kinds == {Kind.KTO})]
-        self._now = min([now, *safe], key=Trial.losses)
+        self._now = min([now, *safe], key=Recheck.losses)
 
-    def _with_named_type(self) -> Trial | None:
+    def _with_named_type(self) -> Recheck | None:
         """Try a type that --type auto never chooses, such as transcript, if it gives every speaker a role."""
         trial = now = self._now
         settings = now.resolved.settings
@@ -157,7 +157,7 @@ class _Search:
         best = self._try(self._now, overflow="split")
         tolerated = 0 if best.is_small else _LOST_SHARE * best.checked.report.rows_checked
         if best.checked.report.dropped.get("too-long", 0) > tolerated and Kind.TEXT not in best.kinds:
-            best = max(best, self._try(self._now, overflow="truncate"), key=Trial.lines_kept)
+            best = max(best, self._try(self._now, overflow="truncate"), key=Recheck.lines_kept)
         self._now = best
 
     def _drop(self) -> None:

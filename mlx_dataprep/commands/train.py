@@ -18,14 +18,14 @@ from mlx_dataprep.preflight.fit import fitted_text
 from mlx_dataprep.preflight.weights import ADAPTER
 from mlx_dataprep.progress import SILENT, Progress
 from mlx_dataprep.records import FrozenCopy
+from mlx_dataprep.runs.folder import Fit, Record, RunFolder
 from mlx_dataprep.settings.merge import Settings, flag_name
 from mlx_dataprep.storage.paths import output_path, real_path
+from mlx_dataprep.trainer.job import decode
+from mlx_dataprep.trainer.ranks import fingerprints
 from mlx_dataprep.training.commands import download_command, equivalent_command
-from mlx_dataprep.training.folder import Fit, Record, RunFolder
-from mlx_dataprep.training.job import decode
-from mlx_dataprep.training.launch import Run, build_run, detach, locked_folder, resumed, supervise
+from mlx_dataprep.training.launch import Launch, build_run, detach, locked_folder, resumed, supervise
 from mlx_dataprep.training.process import Echo
-from mlx_dataprep.training.ranks import fingerprints
 from mlx_dataprep.training.resume import resume_point
 from mlx_dataprep.training.ssh import login_failure
 from mlx_dataprep.training.trial import Trial, run_trial, wants_trial
@@ -43,7 +43,7 @@ class Prepared:
     report: Report
     frozen: FrozenCopy
 
-    def build(self) -> Run:
+    def build(self) -> Launch:
         plan = self.planned.plan
         run = build_run(self.planned.settings, self.model, self.frozen, lean=bool(plan and plan.loss == "lean"))
         if plan and plan.fitted:
@@ -66,7 +66,7 @@ class TrainResult:
     """How a launch ended. `record` is None where no trainer was started."""
 
     kind: Literal["ended", "detached", "nothing-left", "not-started"]
-    run: Run
+    run: Launch
     record: Record | None = None
     trial: Trial | None = None  # the trial that stopped the launch
     message: str = ""
@@ -174,17 +174,17 @@ def launch(prepared: Prepared, listener: Listener, supervisor: str = "") -> Trai
 
 def run_detached(encoded_run: str, listener: Listener) -> TrainResult:
     """The background half of --detach."""
-    run = decode(encoded_run, Run)
+    run = decode(encoded_run, Launch)
     with locked_folder(run):
         return _supervised(run, listener)
 
 
-def _supervised(run: Run, listener: Listener) -> TrainResult:
+def _supervised(run: Launch, listener: Listener) -> TrainResult:
     record, interrupt, refused = supervise(run, listener.echo, terminal=listener.terminal)
     return TrainResult("ended", run, record, interrupt=interrupt, refused=refused)
 
 
-def _resume(run: Run, progress: Progress) -> Run:
+def _resume(run: Launch, progress: Progress) -> Launch:
     point = resume_point(run.folder, run.record, run.job, progress)
     run = resumed(run, point)
     continues = not _why_nothing_is_left(run)
@@ -199,7 +199,7 @@ def _resume(run: Run, progress: Progress) -> Run:
     return run
 
 
-def _why_nothing_is_left(run: Run) -> str | None:
+def _why_nothing_is_left(run: Launch) -> str | None:
     job = run.job
     if run.remaining <= 0:
         text = f"{run.adapter_path} has had {job.start:,} iterations already. To train on, raise --iters or --epochs."
@@ -213,7 +213,7 @@ def _why_nothing_is_left(run: Run) -> str | None:
     return text + (" To test it, use --test alone." if job.trainer.test else "")
 
 
-def _try_out(run: Run, prepared: Prepared, listener: Listener) -> tuple[Run, Trial]:
+def _try_out(run: Launch, prepared: Prepared, listener: Listener) -> tuple[Launch, Trial]:
     """Run the trial. Under --fit, step down and try again while it needs too much memory."""
     options = prepared.given.options
     may_refit = options.fit and not options.resume  # other batches would change what the iterations so far mean

@@ -10,8 +10,8 @@ from mlx_dataprep.checking.check import Checked, run_check
 from mlx_dataprep.checking.hash_index import Rows, distinct
 from mlx_dataprep.checking.inputs import ResolvedData
 from mlx_dataprep.findings import Finding
+from mlx_dataprep.judging.policy import RuleSet
 from mlx_dataprep.records import Kind
-from mlx_dataprep.rules.policy import RuleSet
 from mlx_dataprep.rules.registry import rules
 from mlx_dataprep.settings.dataset import parse_mapping
 
@@ -19,7 +19,7 @@ _SMALL_BYTES = 2**23
 
 
 @dataclass(frozen=True)
-class Trial:
+class Recheck:
     """An open check under changed settings."""
 
     changes: dict[str, Any]  # the settings that differ from the user's
@@ -63,14 +63,14 @@ class Trial:
         return len(distinct(table.source_keys((~self.checked.selection.rejected & ~self.blocked()).nonzero()[0])))
 
 
-class TrialRunner(ExitStack):
+class Rechecker(ExitStack):
     """Runs trials, and closes them when its block ends."""
 
     def __init__(self, *, training: bool, launching: bool) -> None:
         super().__init__()
         self._training, self._launching = training, launching
 
-    def run(self, now: Trial, *, planning: bool = False, **changes: Any) -> Trial:
+    def run(self, now: Recheck, *, planning: bool = False, **changes: Any) -> Recheck:
         """Check the data with these changes on top of a trial's."""
         settings, request, inputs = now.resolved.settings, now.resolved.request, now.resolved.inputs
         settings = replace(
@@ -94,7 +94,7 @@ class TrialRunner(ExitStack):
         )
         own = self.enter_context(ExitStack())
         checked = own.enter_context(checking)
-        trial = Trial(now.changes | changes, replace(resolved, inputs=checked.table.inputs), checked)
+        trial = Recheck(now.changes | changes, replace(resolved, inputs=checked.table.inputs), checked)
         # Free a trial's row table once it is discarded, unless it opened the sources: later trials read its files.
         if inputs is not None:
             weakref.finalize(trial, own.close)

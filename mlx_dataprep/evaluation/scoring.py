@@ -16,8 +16,8 @@ from mlx_dataprep.errors import ModelError, first_line
 from mlx_dataprep.evaluation.held_out import HeldOut, TokenRow
 from mlx_dataprep.evaluation.results import Measured
 from mlx_dataprep.evaluation.samples import Generation, Prompt, score
-from mlx_dataprep.model import lean_loss
 from mlx_dataprep.model.reference import ReferenceEngine
+from mlx_dataprep.objectives import lean_loss
 from mlx_dataprep.progress import Progress
 
 

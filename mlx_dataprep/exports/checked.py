@@ -12,8 +12,8 @@ from mlx_dataprep.checking.hash_index import Rows
 from mlx_dataprep.checking.inputs import ResolvedData
 from mlx_dataprep.exports.documents import INPUT_IDS, Documents, Numbers, Written
 from mlx_dataprep.exports.feed import start_exporting, windows
-from mlx_dataprep.exports.layout import Layout
-from mlx_dataprep.exports.parquet import Shape, write_parquet
+from mlx_dataprep.exports.layout import ExportLayout
+from mlx_dataprep.exports.parquet import FieldType, write_parquet
 from mlx_dataprep.frozen.manifest import token_files
 from mlx_dataprep.model.engine import TokenizerInfo
 from mlx_dataprep.progress import SILENT, Progress
@@ -42,15 +42,15 @@ class CheckedRows:
     stored: Path | None  # the frozen copy that holds the ids
     progress: Progress
 
-    def write_tokens(self, draft: Path, layout: Layout, info: TokenizerInfo) -> dict[str, Written]:
+    def write_tokens(self, draft: Path, layout: ExportLayout, info: TokenizerInfo) -> dict[str, Written]:
         start_exporting(self.checked, self.progress)
         return {
             split: layout.write(draft, split, ({INPUT_IDS: self._tokens(part)} for part, _ in self._parts(rows)), info)
             for split, rows in self.checked.selection.splits.items()
         }
 
-    def shape(self) -> Shape:
-        shape = Shape()
+    def shape(self) -> FieldType:
+        shape = FieldType()
         self.progress.start("Finding the columns")
         for rows in self.checked.selection.splits.values():
             for _, lines in windows(self.checked.table, np.unique(rows), SILENT):
@@ -58,7 +58,7 @@ class CheckedRows:
                     shape.see(json.loads(line))
         return shape
 
-    def write_rows(self, draft: Path, shape: Shape, with_tokens: bool) -> dict[str, Written]:
+    def write_rows(self, draft: Path, shape: FieldType, with_tokens: bool) -> dict[str, Written]:
         def batches(rows: Rows) -> Iterator[tuple[list[Json], Documents | None]]:
             for part, lines in self._parts(rows):
                 yield list(map(json.loads, lines)), self._tokens(part) if with_tokens else None

@@ -12,13 +12,13 @@ from mlx_dataprep.findings import Fault
 from mlx_dataprep.formats.conversations import dialogue_turns, history
 from mlx_dataprep.formats.detect import looks_like
 from mlx_dataprep.formats.fields import Fields, Reading, Unconvertible, noun
+from mlx_dataprep.judging.parsing import read_example
+from mlx_dataprep.judging.row_rules import RowRules
 from mlx_dataprep.model.engine import Engine
 from mlx_dataprep.model.exact_mask import is_trained
 from mlx_dataprep.model.values import shared_length
 from mlx_dataprep.records import REASONING_KEYS, Kind, Message
-from mlx_dataprep.rules.row_rules import RowRules
 from mlx_dataprep.rules.row_settings import RowSettings
-from mlx_dataprep.rules.shape import read_example
 
 _SYSTEM = (
     "Below is an instruction that describes a task, paired with an input that provides further context. "
@@ -30,7 +30,7 @@ _OWN_TEMPLATE = "Remove --handler-name to use the model's own template."
 
 
 @dataclass(frozen=True)
-class Prompt:
+class InstructionPrompt:
     text: str
     trained: list[tuple[int, int]]  # ranges of characters
 
@@ -41,7 +41,7 @@ class InstructionHandler:
     is_belle: bool = False
     special: bool = True  # whether the tokenizer adds its special tokens, such as BOS
 
-    def read(self, record: Any) -> tuple[Prompt, list[Fault]]:
+    def read(self, record: Any) -> tuple[InstructionPrompt, list[Fault]]:
         if not isinstance(record, dict):
             raise Unconvertible(f"The row is {noun(record)}, not an object.")
         is_other = "instruction" not in record and looks_like(record, auto=True) not in (
@@ -67,7 +67,7 @@ class InstructionHandler:
         is_blank = not all(text.strip() for text in texts[-2:])
         return messages, [Fault(EMPTY, "The instruction or the output is empty.")] if is_blank else []
 
-    def _rendered(self, messages: list[Message]) -> Prompt:
+    def _rendered(self, messages: list[Message]) -> InstructionPrompt:
         """Build the prompt, recording the trained spans on the way, so that no message can pass for a heading."""
         text, spans = "" if messages[0]["role"] == "system" else f"\n{_SYSTEM}\n", []
         for index, message in enumerate(messages):
@@ -79,9 +79,9 @@ class InstructionHandler:
             text += message["content"] + "\n"
             if is_trained(messages, index, self.train_on):
                 spans.append((start, len(text)))
-        return Prompt(text, [(0, len(text))] if self.train_on == "all" else spans)
+        return InstructionPrompt(text, [(0, len(text))] if self.train_on == "all" else spans)
 
-    def tokenize(self, engine: Engine, rows: list[Prompt]) -> Tokenized:
+    def tokenize(self, engine: Engine, rows: list[InstructionPrompt]) -> Tokenized:
         """Tokenize each text whole, and label it. A token that straddles the start of an answer is trained."""
         texts = [row.text for row in rows]
         whole = engine.encode_batch(texts, special=self.special)

@@ -9,14 +9,14 @@ from mlx_dataprep.exports.bins import bin_dtype, write_bin
 from mlx_dataprep.exports.documents import Documents, Written
 from mlx_dataprep.exports.megatron import megatron_dtype, write_megatron
 from mlx_dataprep.exports.options import Format
-from mlx_dataprep.exports.place import Place
+from mlx_dataprep.exports.place import Destination
 from mlx_dataprep.model.engine import TokenizerInfo
 
 
 @dataclass(frozen=True)
-class Layout:
+class ExportLayout:
     format: Format
-    place: Place
+    place: Destination
     append_eod: bool
     by_sentence: bool
     with_labels: bool

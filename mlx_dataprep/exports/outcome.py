@@ -7,10 +7,10 @@ from typing import Any
 
 from mlx_dataprep.checking.report import Report
 from mlx_dataprep.checking.tally import Tally
-from mlx_dataprep.exports.place import Place
+from mlx_dataprep.exports.place import Destination
 from mlx_dataprep.findings import Finding
+from mlx_dataprep.judging.policy import LEFT_OUT, RulePolicy
 from mlx_dataprep.records import Json
-from mlx_dataprep.rules.policy import LEFT_OUT, RulePolicy
 
 _LEFT_OUT = "The row is left out, and listed in the export's rejected.jsonl."
 
@@ -18,7 +18,7 @@ _LEFT_OUT = "The row is left out, and listed in the export's rejected.jsonl."
 class Outcome:
     """The result of an export. Nothing was written unless `ok`."""
 
-    def __init__(self, place: Place, max_findings: int, pipe_copies: Path) -> None:
+    def __init__(self, place: Destination, max_findings: int, pipe_copies: Path) -> None:
         self.place, self._max_findings, self._pipe_copies = place, max_findings, pipe_copies
         self.notes: list[str] = []
         self.manifest: Json = {}
@@ -62,5 +62,5 @@ class Outcome:
         }
 
 
-class Refused(Exception):
+class ExportRefused(Exception):
     """Stops an export and discards its draft. The outcome's findings say why."""

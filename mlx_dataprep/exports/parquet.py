@@ -23,12 +23,12 @@ def pyarrow(module: str = "pyarrow") -> Any:
 
 
 @dataclass
-class Shape:
+class FieldType:
     """The inferred type of one field. If no parquet type fits all its values, they are stored as JSON text."""
 
     kind: type | None = None
     as_json: bool = False
-    inner: dict[str, "Shape"] = field(default_factory=dict)  # an object's fields; a list's items are under ""
+    inner: dict[str, "FieldType"] = field(default_factory=dict)  # an object's fields; a list's items are under ""
 
     def see(self, value: Any, name: str = "", level: int = 0) -> None:
         if value is None or self.as_json:
@@ -42,7 +42,7 @@ class Shape:
             self.as_json |= name in _FREE_FORM or level > _MOST_LEVELS
             for key, item in value.items() if isinstance(value, dict) else (("", item) for item in value):
                 if key not in self.inner:
-                    self.inner[key] = Shape()
+                    self.inner[key] = FieldType()
                 self.inner[key].see(item, key, level + 1)
             self.as_json |= level > 0 and len(self.inner) > _MOST_FIELDS
         elif type(value) is int:
@@ -66,7 +66,7 @@ class Shape:
         if self.kind is dict:
             return arrow.struct([(key, shape.arrow()) for key, shape in self.inner.items()])
         if self.kind is list:
-            return arrow.list_(self.inner.get("", Shape()).arrow())
+            return arrow.list_(self.inner.get("", FieldType()).arrow())
         return getattr(arrow, _SCALARS[self.kind])()
 
     def fitted(self, value: Any) -> Any:
@@ -82,7 +82,11 @@ class Shape:
 
 
 def write_parquet(
-    folder: Path, split: str, batches: Iterable[tuple[list[Json], Documents | None]], shape: Shape, with_tokens: bool
+    folder: Path,
+    split: str,
+    batches: Iterable[tuple[list[Json], Documents | None]],
+    shape: FieldType,
+    with_tokens: bool,
 ) -> Written:
     arrow, written = pyarrow(), Written({"rows": f"{split}.parquet"})
     own = arrow.schema(list(shape.arrow()))

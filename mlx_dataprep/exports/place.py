@@ -14,12 +14,12 @@ from mlx_dataprep.storage.paths import expand_home
 
 
 @dataclass(frozen=True)
-class Place:
+class Destination:
     folder: Path
     prefix: str = ""  # with its closing underscore
 
     @classmethod
-    def under(cls, output_prefix: str) -> "Place":
+    def under(cls, output_prefix: str) -> "Destination":
         folder, name = os.path.split(output_prefix)
         if "\\" in name or "\n" in name:
             raise OutputError(f"A manifest cannot list files named after {name!r}. Choose another prefix.")
@@ -90,16 +90,16 @@ def _prefixes(folder: Path) -> list[str]:
     return sorted(prefix for prefix in found if is_sealed(folder, prefix))
 
 
-def find_places(path: Path) -> list[Place]:
+def find_places(path: Path) -> list[Destination]:
     """The exports that a path names. It may be a folder with a manifest, a prefix, a folder of prefixes, or a file."""
     if path.is_dir() and (is_sealed(path) or (path / MANIFEST).exists()):
-        return [Place(path)]
+        return [Destination(path)]
     if path.is_dir() and (inside := _prefixes(path)):
-        return [Place(path, prefix) for prefix in inside]
+        return [Destination(path, prefix) for prefix in inside]
     beside = _prefixes(path.parent)
     if f"{path.name}_" in beside:
-        return [Place(path.parent, f"{path.name}_")]
+        return [Destination(path.parent, f"{path.name}_")]
     if not ((path.suffix in (".bin", ".idx", ".parquet") and path.is_file()) or Path(f"{path}.idx").is_file()):
         return []
-    places = [Place(path.parent, prefix) for prefix in ("", *beside)]
+    places = [Destination(path.parent, prefix) for prefix in ("", *beside)]
     return [place for place in places if {path.name, f"{path.name}.idx"} & place.listed_files()][-1:]

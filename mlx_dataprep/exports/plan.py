@@ -16,8 +16,8 @@ from mlx_dataprep.exports.vocabulary import model_name
 from mlx_dataprep.formats.detect import kind_of, looks_like
 from mlx_dataprep.formats.native import Features
 from mlx_dataprep.formats.registry import builtin_name, custom_type
+from mlx_dataprep.judging.policy import ALL, READING_RULES, RulePolicy, RuleSet
 from mlx_dataprep.records import Kind
-from mlx_dataprep.rules.policy import ALL, READING_RULES, RulePolicy, RuleSet
 from mlx_dataprep.rules.registry import Reads, rules
 from mlx_dataprep.rules.row_settings import RowSettings
 from mlx_dataprep.settings.merge import Settings
@@ -35,7 +35,7 @@ _FOUND_WHILE_STREAMING = {*READING_RULES, EMPTY, "blank-line", "byte-order-mark"
 
 
 @dataclass(frozen=True)
-class Plan:
+class ExportPlan:
     resolved: ResolvedData
     handler: Handler | None  # None: the model's chat template makes the tokens
     needs_check: bool
@@ -71,7 +71,7 @@ def _handler_type(options: ExportOptions, settings: Settings) -> str | None:
         ) from None
 
 
-def make_plan(options: ExportOptions, format: Format, resolved: ResolvedData) -> Plan:
+def make_plan(options: ExportOptions, format: Format, resolved: ResolvedData) -> ExportPlan:
     settings, notes = resolved.settings, resolved.request.notes
     if resolved.model is None and (format != "parquet" or "train_on" in settings.given):
         way = notes[-1] if resolved.copy and notes else "Add --model, or --tokenizer-type with its files."
@@ -113,7 +113,7 @@ def make_plan(options: ExportOptions, format: Format, resolved: ResolvedData) ->
         values["text_feature"] = keys[0]
     with_labels = not is_text and (format != "bin" or bool(settings.options.train_on))
     resolved = replace(resolved, settings=settings.with_values(**values))
-    return Plan(resolved, handler, handler is None or bool(reason), with_labels, rule_set)
+    return ExportPlan(resolved, handler, handler is None or bool(reason), with_labels, rule_set)
 
 
 def _rule_set(options: Options, *, has_handler: bool) -> RuleSet:

@@ -13,17 +13,17 @@ from mlx_dataprep.exports.documents import ATTENTION_MASK, INPUT_IDS, LABELS, MA
 from mlx_dataprep.exports.megatron import Indexed, check_megatron, index_name
 from mlx_dataprep.exports.options import Format
 from mlx_dataprep.exports.parquet import read_parquet
-from mlx_dataprep.exports.place import Place, find_places
+from mlx_dataprep.exports.place import Destination, find_places
 from mlx_dataprep.exports.vocabulary import TOKENIZER_FILE, as_model
 from mlx_dataprep.findings import Fault, plural
 from mlx_dataprep.frozen.manifest import MANIFEST, BadManifest, parse, read_small
 from mlx_dataprep.frozen.reuse import local_folder
 from mlx_dataprep.frozen.verify import Verification, verify
+from mlx_dataprep.judging.policy import RulePolicy
 from mlx_dataprep.model.engine import Engine
 from mlx_dataprep.model.files import ModelFiles, resolve_model
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.records import Json
-from mlx_dataprep.rules.policy import RulePolicy
 from mlx_dataprep.settings.merge import Settings
 from mlx_dataprep.storage.scratch import scratch_folder
 
@@ -71,7 +71,7 @@ def verify_any(path: Path) -> Verification:
     return Verification(path, problems, {"id": ", ".join(each.id for each in results), "files": files})
 
 
-def _verified(place: Place) -> Verification:
+def _verified(place: Destination) -> Verification:
     result = verify(place.folder, place.prefix)
     if not result.ok or result.manifest["kind"] != "export":
         return result
@@ -97,7 +97,7 @@ class Sequence:
 
 @dataclass(frozen=True)
 class Export:
-    place: Place
+    place: Destination
     manifest: Json
     named: str = ""  # the file or dataset that the user named, which tells the split
 

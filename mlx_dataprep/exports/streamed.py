@@ -17,13 +17,13 @@ from mlx_dataprep.errors import SourceError
 from mlx_dataprep.exports.documents import Documents, Written
 from mlx_dataprep.exports.encoding import Encoded, Encoder, Handler, is_dropped
 from mlx_dataprep.exports.feed import Chunk, Feed, selected_chunks
-from mlx_dataprep.exports.layout import Layout
+from mlx_dataprep.exports.layout import ExportLayout
 from mlx_dataprep.exports.outcome import Outcome
 from mlx_dataprep.findings import Fault
 from mlx_dataprep.frozen.manifest import REJECTED
 from mlx_dataprep.frozen.rejected import write_rejected
 from mlx_dataprep.frozen.split_files import portable, portable_names
-from mlx_dataprep.rules.policy import RulePolicy, RuleSet
+from mlx_dataprep.judging.policy import RulePolicy, RuleSet
 from mlx_dataprep.sources.blocks import Block
 from mlx_dataprep.sources.files import find_files
 from mlx_dataprep.sources.hub import needs_datasets
@@ -48,7 +48,7 @@ class Stream:
         resolved: ResolvedData,
         rule_set: RuleSet,
         handler: Handler,
-        layout: Layout,
+        layout: ExportLayout,
         outcome: Outcome,
         checked: Checked | None = None,
     ) -> None:

@@ -1,4 +1,4 @@
-"""Measures conversations in bulk, with the same results as `rules.measure`.
+"""Measures conversations in bulk, with the same results as `judging.measure`.
 
 Rows of one shape differ only in texts and values that the template cannot react to. So the TEMPLATE rules run on the
 first row of each shape and way of splitting tokens at the mask, and the other rows share that verdict. LENGTH rules
@@ -14,11 +14,11 @@ from mlx_dataprep.fastpath.shapes import Shape, Shaped
 from mlx_dataprep.fastpath.simple_chat_parser import SimpleChats
 from mlx_dataprep.fastpath.skeletons import Repeats
 from mlx_dataprep.findings import Fault
+from mlx_dataprep.judging.measure import Measure, measure
+from mlx_dataprep.judging.row_rules import RowRules
 from mlx_dataprep.records import Example, Kind
-from mlx_dataprep.rules.measure import Measure, measure
 from mlx_dataprep.rules.registry import Reads
 from mlx_dataprep.rules.registry import rules as registry
-from mlx_dataprep.rules.row_rules import RowRules
 
 _MOST_VERDICTS, _MOST_REFUSED = 1024, 2**16
 _new_measure = partial(tuple.__new__, Measure)  # several times faster than calling the class

@@ -12,9 +12,9 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from xxhash import xxh3_64_digest, xxh3_128_digest
 
+from mlx_dataprep.judging.row_figures import answer_keys
+from mlx_dataprep.judging.row_rules import RowRules, reads_tokens
 from mlx_dataprep.records import NO_GROUP, Example, Kind
-from mlx_dataprep.rules.row_figures import answer_keys
-from mlx_dataprep.rules.row_rules import RowRules, reads_tokens
 from mlx_dataprep.sources.json_text import may_repeat_key
 
 _LAST_MESSAGE = b',{"content":'

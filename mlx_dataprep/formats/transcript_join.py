@@ -45,7 +45,7 @@ _WITH_DECIMAL_COMMA = re.compile(r"(?:[0-9]+|[1-9][0-9]{0,2}(?:\.[0-9]{3})+)(?:,
 _NEARLY_A_YEAR, _NEARLY_A_DAY = timedelta(days=330), timedelta(hours=20)
 
 
-class Conversation(NamedTuple):
+class JoinedConversation(NamedTuple):
     """`file` and `line` are those of its first message in the source."""
 
     file: str
@@ -115,7 +115,7 @@ class TranscriptJoiner:
             notes.append(f"{rows} could not be assigned to a conversation, so some conversations may lack a message.")
         return list(dict.fromkeys(self._column_notes)) + notes
 
-    def conversations(self, rows: Iterable[Row]) -> Iterator[Conversation | BadRow]:
+    def conversations(self, rows: Iterable[Row]) -> Iterator[JoinedConversation | BadRow]:
         """Yield the conversations in the order of their first messages. One bad message fails its conversation."""
         with scratch_folder() as folder:
             try:
@@ -177,7 +177,7 @@ class TranscriptJoiner:
             raise Unconvertible(f"The row has no value for {column}.", "Give every message its conversation's id.")
         return conversation, (row.file, row.line, row.value, order, converted)
 
-    def _load(self, database: sqlite3.Connection) -> Iterator[Conversation | BadRow]:
+    def _load(self, database: sqlite3.Connection) -> Iterator[JoinedConversation | BadRow]:
         database.execute("CREATE INDEX by_conversation ON messages (conversation)")
         query = "SELECT count(*) FROM skipped WHERE conversation NOT IN (SELECT conversation FROM messages)"
         self._counts["all skipped"] = database.execute(query).fetchone()[0]
@@ -200,7 +200,7 @@ class TranscriptJoiner:
         fault = Fault("line-too-long", text, hint).at(first.file, first.line)
         return BadRow(fault, as_json_text(first.original).encode())
 
-    def _conversation(self, messages: list[_Message]) -> Conversation | BadRow:
+    def _conversation(self, messages: list[_Message]) -> JoinedConversation | BadRow:
         first, originals = messages[0], [message.original for message in messages]
         fault = next(
             (self._located(each, each.converted) for each in messages if isinstance(each.converted, Fault)), None
@@ -213,7 +213,7 @@ class TranscriptJoiner:
             return BadRow(fault, as_json_text(originals).encode())
         self._counts.update(messages=len(messages), joined=1, spanning=first.file != messages[-1].file)
         row = _joined([message.converted for message in ordered if isinstance(message.converted, dict)])
-        return Conversation(first.file, first.line, self._converter.with_feature_names(row), originals)
+        return JoinedConversation(first.file, first.line, self._converter.with_feature_names(row), originals)
 
     def _located(self, message: _Message, fault: Fault) -> Fault:
         """Place a message's fault. By now every unknown speaker has been seen, so one hint can cover them all."""

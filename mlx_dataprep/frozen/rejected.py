@@ -9,8 +9,8 @@ from mlx_dataprep.checking.check import Checked
 from mlx_dataprep.checking.rejected import RejectedWriter
 from mlx_dataprep.checking.source_rows import source_lines
 from mlx_dataprep.checking.tally import located
+from mlx_dataprep.judging.redaction import line_redactor
 from mlx_dataprep.records import SPLITS
-from mlx_dataprep.rules.redaction import line_redactor
 
 
 def write_rejected(checked: Checked, path: Path, names: list[str]) -> Path:

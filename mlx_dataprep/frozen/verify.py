@@ -9,8 +9,8 @@ from typing import Any
 from mlx_dataprep.errors import SourceError
 from mlx_dataprep.findings import Fault, Finding
 from mlx_dataprep.frozen.manifest import MANIFEST, SUMS, BadManifest, identity, is_sealed, parse, read_small, sums
+from mlx_dataprep.judging.policy import RulePolicy
 from mlx_dataprep.records import FrozenCopy, Json
-from mlx_dataprep.rules.policy import RulePolicy
 from mlx_dataprep.storage.atomic import contents
 from mlx_dataprep.storage.hashing import file_sha256
 

@@ -92,7 +92,7 @@ def plan_token_batches(
 
 
 def arrange(
-    lengths: Counts, keys: Counts, order: Literal["file", "length", "shuffle"], batch_size: int, seed: int
+    lengths: Counts, keys: Counts, order: Literal["file", "length", "shuffle", "prefix"], batch_size: int, seed: int
 ) -> Counts:
     """Order the training rows for the frozen copy. `file` moves nothing, so a clean file is copied as it is."""
     count = len(lengths)

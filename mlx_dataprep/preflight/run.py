@@ -23,7 +23,7 @@ from mlx_dataprep.preflight.trainer_settings import (
     reporters,
     uses_epochs,
 )
-from mlx_dataprep.preflight.workload import MAX_ITERS, Split, Workload
+from mlx_dataprep.preflight.workload import MAX_ITERS, SplitCounts, Workload
 from mlx_dataprep.settings.hosts import ranks
 from mlx_dataprep.settings.merge import Settings
 from mlx_dataprep.storage.cache import Cache
@@ -73,7 +73,13 @@ class Preflight:
 
 
 def preflight(
-    settings: Settings, model: ModelFiles, splits: dict[str, Split], *, frozen_bytes: int, launching: bool, cache: Cache
+    settings: Settings,
+    model: ModelFiles,
+    splits: dict[str, SplitCounts],
+    *,
+    frozen_bytes: int,
+    launching: bool,
+    cache: Cache,
 ) -> Preflight:
     """`frozen_bytes` is what the frozen copy will still take on disk. `launching` means that training starts now."""
     estimator = Estimator(model, settings.trainer.trust_remote_code, cache)

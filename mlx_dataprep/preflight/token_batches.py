@@ -16,7 +16,7 @@ EMPTY = -1  # in place of a row number: a line of padding that keeps the batch i
 _WIDTH_BITS = 7  # lengths that agree in so many leading bits share a width, which bounds the search
 
 
-class Batch(NamedTuple):
+class TokenBatch(NamedTuple):
     """One host's part of a step."""
 
     rows: Counts  # row numbers, or EMPTY
@@ -39,10 +39,10 @@ class TokenBatches:
     def __len__(self) -> int:
         return sum(len(group.rows) for group in self.groups)
 
-    def batch(self, step: int, host: int = 0) -> Batch:
+    def batch(self, step: int, host: int = 0) -> TokenBatch:
         for group in self.groups:
             if step < len(group.rows):
-                return Batch(group.rows[step, host], group.width, group.lean_positions)
+                return TokenBatch(group.rows[step, host], group.width, group.lean_positions)
             step -= len(group.rows)
         raise IndexError("The pass has no such step.")
 

@@ -18,7 +18,7 @@ MAX_ITERS = 2**62  # keeps the arithmetic within floats and JSON
 _GAIN = 0.95  # --loss auto takes the lean loss if it needs at most this share of the memory or the arithmetic
 
 
-class Split(NamedTuple):
+class SplitCounts(NamedTuple):
     """Numbers for each row of a split, in the frozen copy's order."""
 
     lengths: Counts  # tokens before truncation
@@ -41,7 +41,7 @@ class LossChoice(NamedTuple):
 @dataclass(frozen=True)
 class Workload:
     settings: Settings
-    splits: dict[str, Split]
+    splits: dict[str, SplitCounts]
     ranks: int
     estimator: Estimator
     budget: Budget

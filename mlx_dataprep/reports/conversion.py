@@ -6,9 +6,9 @@ from pathlib import Path
 
 from mlx_dataprep.commands.convert import Conversion, is_stream, rejected_path
 from mlx_dataprep.findings import plural
+from mlx_dataprep.judging.policy import READING_RULES
 from mlx_dataprep.reports.terminal import finding_blocks
 from mlx_dataprep.reports.text import one_line
-from mlx_dataprep.rules.policy import READING_RULES
 
 
 def conversion_text(result: Conversion, out: Path, *, detected: bool, colour: bool) -> str:

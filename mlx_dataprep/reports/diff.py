@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from mlx_dataprep.commands.diff import KINDS, Diff, Place, RowChange, Side
+from mlx_dataprep.commands.diff import KINDS, Diff, RowChange, RowPlace, Side
 from mlx_dataprep.findings import place, plural
 from mlx_dataprep.frozen.changes import SettingChange
 from mlx_dataprep.frozen.inherit import setting_text
@@ -54,7 +54,7 @@ def _change(change: RowChange) -> str:
     return f"{only.split}  {_where(only)}"
 
 
-def _where(row: Place) -> str:
+def _where(row: RowPlace) -> str:
     stored = place(row.file, row.line)
     return f"{place(row.source, row.source_line)} ({stored})" if row.source else stored
 

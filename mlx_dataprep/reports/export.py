@@ -8,13 +8,13 @@ from mlx_dataprep.exports.outcome import Outcome
 from mlx_dataprep.exports.reading import Sequence
 from mlx_dataprep.findings import plural
 from mlx_dataprep.frozen.manifest import REJECTED
+from mlx_dataprep.judging.policy import RulePolicy
 from mlx_dataprep.model.engine import Engine
 from mlx_dataprep.records import Json
 from mlx_dataprep.reports import outline
 from mlx_dataprep.reports.preview import preview_lines
 from mlx_dataprep.reports.terminal import finding_blocks, grid_lines
 from mlx_dataprep.reports.text import one_line, paint, printable
-from mlx_dataprep.rules.policy import RulePolicy
 
 
 def export_text(outcome: Outcome, colour: bool) -> str:

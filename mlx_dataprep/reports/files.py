@@ -8,9 +8,9 @@ import numpy as np
 from mlx_dataprep.checking.check import Checked
 from mlx_dataprep.checking.source_rows import SECRET
 from mlx_dataprep.errors import UsageError
+from mlx_dataprep.judging.redaction import line_redactor
 from mlx_dataprep.records import SPLITS
 from mlx_dataprep.reports import outline
-from mlx_dataprep.rules.redaction import line_redactor
 from mlx_dataprep.storage.atomic import atomic_file
 
 _PAGES, _MARKDOWN = (".html", ".htm"), (".md", ".markdown")

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from mlx_dataprep.checking.report import Lengths, Report, SplitReport
 from mlx_dataprep.findings import Finding, Severity, place, plural
+from mlx_dataprep.judging.policy import LEFT_OUT
 from mlx_dataprep.reports.text import shell_line
-from mlx_dataprep.rules.policy import LEFT_OUT
 from mlx_dataprep.rules.registry import Level, Reads, rules
 
 Grid = list[list[str]]  # the first row is the header

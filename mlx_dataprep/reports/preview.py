@@ -6,8 +6,8 @@ from itertools import groupby
 
 from mlx_dataprep.commands.show import Preview
 from mlx_dataprep.findings import plural
+from mlx_dataprep.judging.policy import RulePolicy
 from mlx_dataprep.reports.text import paint, printable
-from mlx_dataprep.rules.policy import RulePolicy
 
 _STYLES = {"masked": "dim", "trained": "green", "cut": "cut"}
 _NAMES = {"masked": "masked", "trained": "trained", "cut": "cut off"}

@@ -14,8 +14,9 @@ from mlx_dataprep.model.files import SMALL_FILES, WEIGHT_FILES
 from mlx_dataprep.preflight.fit import fitted_text
 from mlx_dataprep.preflight.weights import ADAPTER
 from mlx_dataprep.records import Json
-from mlx_dataprep.training.commands import as_flags, program
-from mlx_dataprep.training.folder import LOG, Record, RunFolder, as_json, losses
+from mlx_dataprep.runs.folder import LOG, Record, RunFolder, as_json, losses
+from mlx_dataprep.settings.command_line import as_flags
+from mlx_dataprep.training.commands import program
 from mlx_dataprep.training.trial import Trial
 
 _WIDTH, _HEIGHT = 60, 10

@@ -6,11 +6,11 @@ from itertools import groupby
 
 from mlx_dataprep.checking.report import Lengths, Report
 from mlx_dataprep.findings import place
+from mlx_dataprep.judging.policy import LEFT_OUT
 from mlx_dataprep.reports import outline
 from mlx_dataprep.reports.outline import Grid, Group
 from mlx_dataprep.reports.plan import plan_lines
 from mlx_dataprep.reports.text import one_line, paint
-from mlx_dataprep.rules.policy import LEFT_OUT
 
 _SHOWN, _SETTINGS_SHOWN, _BAR = 5, 60, 40
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from mlx_dataprep.findings import Fault
 from mlx_dataprep.records import PAIRED, SPLITS, Kind
+from mlx_dataprep.rules.answers import visible_answer
 from mlx_dataprep.rules.inputs import OTHER, Dataset, RowsFault
 from mlx_dataprep.rules.registry import Level, Reads, chat, rule
-from mlx_dataprep.rules.row_figures import visible_answer
 
 _REPEATED_SHARE, _LEAST_REPEATS, _LABEL_SHARE = 0.2, 5, 0.9
 _LONG_ANSWER_BYTES, _SIGNATURE_BYTES = 40, 8

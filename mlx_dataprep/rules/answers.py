@@ -38,3 +38,7 @@ def placeholder_text(row: Row) -> Iterator[Fault]:
         if is_learned and _PLACEHOLDER.fullmatch(message.get("content") or ""):
             yield Fault("placeholder-text", f"Message {number} is a missing value written as text.")
             return
+
+
+def visible_answer(content: str) -> str:
+    return content.rpartition("</think>")[2].strip()

@@ -5,11 +5,24 @@ import os
 import re
 import types
 from dataclasses import Field, dataclass, field
+from enum import Flag, auto
 from typing import Any, Literal, get_args, get_origin
 
 from mlx_dataprep.errors import did_you_mean
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+class Role(Flag):
+    """What a setting does. Every list of settings that is stored, inherited or compared follows from these."""
+
+    NONE = 0
+    READING = auto()  # says how a source becomes rows
+    ROWS = auto()  # shapes rows: changes what one holds
+    SELECTION = auto()  # chooses the rows, their splits or their order
+    TOKENS = auto()  # changes a row's tokens or mask, and so the frozen copy's id
+    LOOP = auto()  # needs our training loop; plain mlx_lm.lora cannot do it
+    RESUME = auto()  # must match on resume
 
 
 @dataclass(frozen=True)
@@ -22,6 +35,7 @@ class About:
     size: bool = False  # a byte count, which may be written as 512MB or 16GiB
     commas: bool = True  # whether a comma separates the items of a list
     flag: bool = True  # False for what only a recipe can say
+    role: Role = Role.NONE
 
 
 def setting(default: Any, help: str, panel: str, **about: Any) -> Any:

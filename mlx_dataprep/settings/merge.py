@@ -12,7 +12,7 @@ from typing import Any
 from mlx_dataprep.errors import UsageError, closest, did_you_mean
 from mlx_dataprep.findings import Fault, quoted
 from mlx_dataprep.settings.dataset import joined_names
-from mlx_dataprep.settings.fields import coerce
+from mlx_dataprep.settings.fields import Role, about, coerce
 from mlx_dataprep.settings.options import Options
 from mlx_dataprep.settings.trainer import Trainer
 
@@ -22,6 +22,8 @@ _FIELDS = TRAINER_FIELDS | OPTION_FIELDS
 
 # Top-level Axolotl keys that are one of our options, and those that describe the sources.
 _AXOLOTL_OPTIONS = {"val_set_size": "valid_size", "dataset_processes": "workers", "dataset_prepared_path": "out"}
+# Options that set one of `lora_parameters`, which mlx-lm takes from a YAML file only.
+_LORA_OPTIONS = {"rank": "rank", "lora_scale": "scale"}
 _MIX_KEYS = ("datasets", "test_datasets", "rl", "chat_template", "train_on_inputs")
 # What other trainers, and older mlx-lm releases, call a setting.
 _OTHER_NAMES = {
@@ -70,6 +72,8 @@ class Settings:
         return replace(self.with_values(train_on=None), mask_derived_from=None) if self.mask_derived_from else self
 
     def with_values(self, **values: Any) -> "Settings":
+        if lora := {key: values[name] for name, key in _LORA_OPTIONS.items() if values.get(name) is not None}:
+            values["lora_parameters"] = values.get("lora_parameters", self.trainer.lora_parameters) | lora
         trainer = {name: value for name, value in values.items() if name in TRAINER_FIELDS}
         options = {name: value for name, value in values.items() if name not in trainer}
         return replace(self, trainer=replace(self.trainer, **trainer), options=replace(self.options, **options))
@@ -80,6 +84,11 @@ class Settings:
     def origin(self, name: str) -> str | None:
         """The recipe's path, if the setting came from the recipe."""
         return self.recipe if name in self.given - self.flags else None
+
+
+def names_with(role: Role) -> tuple[str, ...]:
+    """The settings that have one of these roles, in the order of their declarations."""
+    return tuple(name for name, declared in _FIELDS.items() if about(declared).role & role)
 
 
 def flag_name(name: str) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from mlx_dataprep.settings.fields import setting
+from mlx_dataprep.settings.fields import Role, setting
 
 DATA = "Data and model"
 TRAINER = "mlx_lm.lora"
@@ -14,16 +14,18 @@ OPTIMIZERS = ("adam", "adamw", "muon", "sgd", "adafactor")
 class Trainer:
     model: str | None = setting(None, "A model on the Hub, or a local folder.", DATA, metavar="MODEL")
     data: str | None = setting(None, "The same as the DATA argument.", DATA, metavar="DATA")
-    mask_prompt: bool = setting(False, "Train on the last answer only, with the stock mask.", DATA)
-    max_seq_length: int = setting(2048, "The trainer cuts rows after this many tokens.", DATA, least=2)
+    mask_prompt: bool = setting(False, "Train on the last answer only, with the stock mask.", DATA, role=Role.TOKENS)
+    max_seq_length: int = setting(
+        2048, "The trainer cuts rows after this many tokens.", DATA, least=2, role=Role.TOKENS
+    )
     batch_size: int = setting(4, "Rows in a batch.", DATA, least=1)
     trust_remote_code: bool = setting(False, "Let the model's own Python code run.", DATA)
 
     train: bool = setting(False, "Implied unless only --test is given.", TRAINER)
     test: bool = setting(False, "Evaluate on the test split.", TRAINER)
-    fine_tune_type: Literal["lora", "dora", "full"] = setting("lora", "What to tune.", TRAINER)
+    fine_tune_type: Literal["lora", "dora", "full"] = setting("lora", "What to tune.", TRAINER, role=Role.RESUME)
     optimizer: Literal["adam", "adamw", "muon", "sgd", "adafactor"] = setting("adam", "The optimizer.", TRAINER)
-    num_layers: int = setting(16, "Layers to tune, from the top; -1 for all.", TRAINER)
+    num_layers: int = setting(16, "Layers to tune, from the top; -1 for all.", TRAINER, role=Role.RESUME)
     iters: int = setting(1000, "Batches to train on.", TRAINER, least=1)
     learning_rate: float = setting(1e-5, "The learning rate.", TRAINER, least=0)
     grad_accumulation_steps: int = setting(1, "Batches per update.", TRAINER, least=1)
@@ -48,10 +50,10 @@ class Trainer:
         {"rank": 8, "dropout": 0.0, "scale": 20.0}, "rank, scale, dropout, keys.", TRAINER, flag=False
     )
     hf_dataset: Any = setting(None, "Hub datasets to fetch, check and freeze.", TRAINER, flag=False)
-    prompt_feature: str = setting("prompt", "The prompt's key.", TRAINER, flag=False)
-    completion_feature: str = setting("completion", "The completion's key.", TRAINER, flag=False)
-    chat_feature: str = setting("messages", "The conversation's key.", TRAINER, flag=False)
-    text_feature: str = setting("text", "The text's key.", TRAINER, flag=False)
+    prompt_feature: str = setting("prompt", "The prompt's key.", TRAINER, flag=False, role=Role.TOKENS)
+    completion_feature: str = setting("completion", "The completion's key.", TRAINER, flag=False, role=Role.TOKENS)
+    chat_feature: str = setting("messages", "The conversation's key.", TRAINER, flag=False, role=Role.TOKENS)
+    text_feature: str = setting("text", "The text's key.", TRAINER, flag=False, role=Role.TOKENS)
 
     @property
     def trains(self) -> bool:

@@ -12,14 +12,13 @@ import yaml
 
 from mlx_dataprep.errors import UsageError
 from mlx_dataprep.model.files import WEIGHT_FILES, ModelFiles, has_weights
-from mlx_dataprep.settings.fields import about
-from mlx_dataprep.settings.merge import TRAINER_FIELDS, Settings, flag_name
-from mlx_dataprep.settings.trainer import Trainer
+from mlx_dataprep.settings.command_line import as_flags, recipe_only, trainer_flags
+from mlx_dataprep.settings.merge import Settings
 from mlx_dataprep.storage.atomic import atomic_file
 from mlx_dataprep.storage.cache import cache_home
 from mlx_dataprep.storage.hashing import json_sha256
+from mlx_dataprep.trainer.job import Job, encode
 from mlx_dataprep.training.failures import ADVISED_VARIABLES
-from mlx_dataprep.training.job import Job, encode
 
 # Unbuffered, in UTF-8 mode, and without the working folder on the import path.
 PYTHON = [sys.executable, "-u", "-X", "utf8", "-P"]
@@ -34,37 +33,8 @@ def program(name: str) -> str:
     return str(beside) if beside.exists() and not (found and beside.samefile(found)) else name
 
 
-def _changed(trainer: Trainer, *, flags: bool) -> dict[str, Any]:
-    defaults = Trainer()
-    names = [name for name, declared in TRAINER_FIELDS.items() if about(declared).flag == flags]
-    return {name: getattr(trainer, name) for name in names if getattr(trainer, name) != getattr(defaults, name)}
-
-
-def as_flags(values: dict[str, Any]) -> list[str]:
-    words = []
-    for name, value in values.items():
-        if isinstance(value, tuple):
-            words += [word for item in value for word in as_flags({name: item})]
-        elif value is True:
-            words.append(flag_name(name))
-        elif isinstance(value, str) and value.startswith("-"):
-            words.append(f"{flag_name(name)}={value}")
-        elif value is not None and value is not False:
-            words += [flag_name(name), str(value)]
-    return words
-
-
-def trainer_flags(trainer: Trainer) -> list[str]:
-    return as_flags(_changed(trainer, flags=True))
-
-
-def recipe_only(trainer: Trainer) -> dict[str, Any]:
-    """The changed settings that have no flag."""
-    return _changed(trainer, flags=False)
-
-
 def child_command(job: Job) -> list[str]:
-    command = [*PYTHON, "-m", "mlx_dataprep.training.child", encode(job)]
+    command = [*PYTHON, "-m", "mlx_dataprep.trainer.child", encode(job)]
     if not job.launcher:
         return command
     launcher = shutil.which(program("mlx.launch"))

@@ -4,7 +4,7 @@ import re
 import signal
 from dataclasses import replace
 
-from mlx_dataprep.training.job import RANK_FAILED, Job, Report
+from mlx_dataprep.trainer.job import RANK_FAILED, Job, TrainerReport
 from mlx_dataprep.training.process import Exit
 
 _USE_LESS_MEMORY = (
@@ -37,7 +37,7 @@ _KNOWN = {
 }
 
 
-def conclude(job: Job, report: Report, ended: Exit) -> Report:
+def conclude(job: Job, report: TrainerReport, ended: Exit) -> TrainerReport:
     """Decide the outcome. Only rank 0's report counts as success, since mlx.launch exits 0 whatever its ranks do."""
     finished = report.outcome == "finished" and (ended.status == 0 or ended.interrupt)
     if finished or report.outcome == "non-finite" or report.refused:
@@ -47,12 +47,12 @@ def conclude(job: Job, report: Report, ended: Exit) -> Report:
     return replace(report, outcome="failed", message=_cause(job, report, ended))
 
 
-def is_out_of_memory(report: Report) -> bool:
+def is_out_of_memory(report: TrainerReport) -> bool:
     """Whether a concluded report blames memory."""
     return report.message.endswith(_USE_LESS_MEMORY)
 
 
-def _cause(job: Job, report: Report, ended: Exit) -> str:
+def _cause(job: Job, report: TrainerReport, ended: Exit) -> str:
     for pattern, advice in _KNOWN.items():
         if re.search(pattern, report.message + ended.tail):
             return advice

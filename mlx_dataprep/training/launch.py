@@ -16,15 +16,15 @@ from mlx_dataprep.errors import OutputError, SourceError
 from mlx_dataprep.frozen.inherit import recorded_policies
 from mlx_dataprep.model.files import ModelFiles
 from mlx_dataprep.records import FrozenCopy, Json
+from mlx_dataprep.runs.folder import LOG, Record, RunFolder, now
 from mlx_dataprep.settings.hosts import ranks
 from mlx_dataprep.settings.merge import Settings
 from mlx_dataprep.settings.options import Options
 from mlx_dataprep.storage.atomic import locked, writing
 from mlx_dataprep.storage.scratch import scratch_folder
+from mlx_dataprep.trainer.job import Job, TrainerReport, encode, read_report
 from mlx_dataprep.training.commands import PYTHON, child_command
 from mlx_dataprep.training.failures import conclude
-from mlx_dataprep.training.folder import LOG, Record, RunFolder, now
-from mlx_dataprep.training.job import Job, Report, encode, read_report
 from mlx_dataprep.training.process import Echo, Exit, watch, without_colour
 from mlx_dataprep.training.resume import ResumePoint
 from mlx_dataprep.training.ssh import NO_PROMPTS
@@ -34,7 +34,7 @@ _SHAPING = ("system", "remove", "fix", "overflow", "turns", "tool_arguments")
 
 
 @dataclass(frozen=True)
-class Run:
+class Launch:
     """Everything that a supervising process needs."""
 
     job: Job
@@ -54,10 +54,10 @@ class Run:
 class Ended(NamedTuple):
     record: Record
     interrupt: int | None  # the signal that stopped the run
-    refused: bool  # see `Report.refused`
+    refused: bool  # see `TrainerReport.refused`
 
 
-def build_run(settings: Settings, model: ModelFiles, frozen: FrozenCopy, *, lean: bool = False) -> Run:
+def build_run(settings: Settings, model: ModelFiles, frozen: FrozenCopy, *, lean: bool = False) -> Launch:
     """`lean` is whether the plan chose the lean loss."""
     given, options = settings.trainer, settings.options
     trainer = replace(
@@ -99,7 +99,7 @@ def build_run(settings: Settings, model: ModelFiles, frozen: FrozenCopy, *, lean
         loss="full" if job.loss == "full" else "lean",
     )
     continues = options.resume or given.resume_adapter_file is not None
-    return Run(job, record, given.adapter_path, may_reuse=continues or job.overwrite)
+    return Launch(job, record, given.adapter_path, may_reuse=continues or job.overwrite)
 
 
 def _shaping(manifest: Json) -> Json:
@@ -108,7 +108,7 @@ def _shaping(manifest: Json) -> Json:
     return {name: value for name in _SHAPING if (value := recorded.get(name)) and value != getattr(defaults, name)}
 
 
-def resumed(run: Run, point: ResumePoint) -> Run:
+def resumed(run: Launch, point: ResumePoint) -> Launch:
     """The run, continuing from `point`."""
     start, best = point.iteration, point.selection.best
     job = replace(
@@ -126,7 +126,7 @@ def resumed(run: Run, point: ResumePoint) -> Run:
 
 
 @contextmanager
-def locked_folder(run: Run) -> Iterator[None]:
+def locked_folder(run: Launch) -> Iterator[None]:
     """Keep other runs out of the adapter's folder, and make sure that none has filled it since the check."""
     folder = run.folder
     if not run.job.trainer.train:
@@ -148,7 +148,7 @@ def locked_folder(run: Run) -> Iterator[None]:
                 folder.path.rmdir()
 
 
-def execute(job: Job, echo: Echo, *, terminal: bool = False) -> tuple[Report, Exit]:
+def execute(job: Job, echo: Echo, *, terminal: bool = False) -> tuple[TrainerReport, Exit]:
     """Run a job's trainer to its end. With `terminal` it may use colours, and draw on our stderr."""
     with scratch_folder() as scratch:
         job = replace(job, report_file=str(scratch.absolute() / "report.json"), terminal=terminal)
@@ -161,7 +161,7 @@ def execute(job: Job, echo: Echo, *, terminal: bool = False) -> tuple[Report, Ex
         return conclude(job, read_report(Path(job.report_file)), ended), ended
 
 
-def supervise(run: Run, echo: Echo, *, terminal: bool = False) -> Ended:
+def supervise(run: Launch, echo: Echo, *, terminal: bool = False) -> Ended:
     """Run the trainer and keep its record. The caller holds `locked_folder`."""
     folder, trains = run.folder, run.job.trainer.train
     record = msgspec.structs.replace(
@@ -179,7 +179,7 @@ def supervise(run: Run, echo: Echo, *, terminal: bool = False) -> Ended:
     return Ended(record, ended.interrupt, report.refused)
 
 
-def detach(run: Run, supervisor: str) -> Record:
+def detach(run: Launch, supervisor: str) -> Record:
     """Start the module `supervisor` on the run, in a session of its own. Return once it has written its record."""
     log = run.folder.path / LOG
     with writing(log):

@@ -8,10 +8,10 @@ from mlx_dataprep.errors import ModelError, UsageError
 from mlx_dataprep.model.files import ModelFiles
 from mlx_dataprep.preflight.weights import ADAPTER
 from mlx_dataprep.progress import Progress
+from mlx_dataprep.runs.folder import RECORD, Record, RunFolder, losses
+from mlx_dataprep.runs.state import BestSoFar, is_sound
 from mlx_dataprep.settings.merge import flag_name
-from mlx_dataprep.training.folder import RECORD, Record, RunFolder, losses
-from mlx_dataprep.training.job import SAME_BATCHES, SAME_OPTIMIZER, Job
-from mlx_dataprep.training.state import Selection, is_sound
+from mlx_dataprep.trainer.job import SAME_BATCHES, SAME_OPTIMIZER, Job
 
 _COPY = "frozen copy's id"
 _AFRESH = "To start afresh, use --overwrite in place of --resume, or another --adapter-path."
@@ -29,7 +29,7 @@ class ResumePoint(NamedTuple):
     iteration: int
     weights: Path
     state_file: Path | None  # None if the optimizer must start afresh
-    selection: Selection
+    selection: BestSoFar
 
 
 def resume_point(folder: RunFolder, record: Record, job: Job, progress: Progress) -> ResumePoint:
@@ -57,10 +57,10 @@ def resume_point(folder: RunFolder, record: Record, job: Job, progress: Progress
             progress.note(f"{saved.path} is damaged, so it is skipped.")
             state_file = None
     else:
-        state_file, selection = None, Selection(best=earlier.best if earlier.keep_best else None)
+        state_file, selection = None, BestSoFar(best=earlier.best if earlier.keep_best else None)
     if selection.best and selection.best.iteration != iteration and not is_sound(folder.path / ADAPTER):
         progress.note(f"{folder.path / ADAPTER} is damaged, so the best weights so far are lost.")
-        selection = Selection()
+        selection = BestSoFar()
     selection.baseline = dict(losses(folder.metrics(), "val_loss")).get(0, selection.baseline)
     return ResumePoint(iteration, weights, state_file, selection)
 

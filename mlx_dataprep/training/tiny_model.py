@@ -13,7 +13,7 @@ _TEMPLATE = (
 _HEAD_SIZE = 64  # a size that Metal's fused attention takes
 
 
-class Size(NamedTuple):
+class ModelSize(NamedTuple):
     hidden: int
     vocabulary: int
     row_tokens: int  # about the longest row
@@ -21,11 +21,11 @@ class Size(NamedTuple):
 
 
 # On a GPU the model must be large enough that Metal's 16 KiB pages do not blur its memory.
-GPU_SIZE = Size(hidden=256, vocabulary=8192, row_tokens=512, dtype="bfloat16")
-CPU_SIZE = Size(hidden=64, vocabulary=1024, row_tokens=128, dtype="float32")
+GPU_SIZE = ModelSize(hidden=256, vocabulary=8192, row_tokens=512, dtype="bfloat16")
+CPU_SIZE = ModelSize(hidden=64, vocabulary=1024, row_tokens=128, dtype="float32")
 
 
-def write_model(folder: Path, size: Size) -> None:
+def write_model(folder: Path, size: ModelSize) -> None:
     """Write a two-layer 4-bit Llama with one token for each byte."""
     import mlx.core as mx
     import mlx.nn as nn
@@ -65,7 +65,7 @@ def write_model(folder: Path, size: Size) -> None:
         mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(model.parameters())))
 
 
-def write_rows(folder: Path, size: Size) -> None:
+def write_rows(folder: Path, size: ModelSize) -> None:
     """Write train.jsonl and valid.jsonl, with rows of many lengths that ask for the first of some numbers."""
     folder.mkdir()
     generator = random.Random(0)

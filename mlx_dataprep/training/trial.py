@@ -4,17 +4,17 @@ import math
 from dataclasses import dataclass, replace
 
 from mlx_dataprep.preflight.plan import Plan
+from mlx_dataprep.runs.state import BestSoFar
 from mlx_dataprep.settings.options import Options
+from mlx_dataprep.trainer.job import Job, TrainerReport
 from mlx_dataprep.training.failures import is_out_of_memory
-from mlx_dataprep.training.job import Job, Report
-from mlx_dataprep.training.launch import Run, execute
+from mlx_dataprep.training.launch import Launch, execute
 from mlx_dataprep.training.process import without_colour
-from mlx_dataprep.training.state import Selection
 
 
 @dataclass(frozen=True)
 class Trial:
-    report: Report
+    report: TrainerReport
     figures: dict[str, int | float] | None = None  # peak_bytes, step_seconds, expected_seconds; None if it failed
     budget_bytes: int | None = None
     advice: str = ""  # how to need less memory
@@ -39,7 +39,7 @@ def wants_trial(options: Options) -> bool:
     return options.fit or mx.default_device() == mx.gpu
 
 
-def run_trial(run: Run, widest: list[int], plan: Plan | None) -> Trial:
+def run_trial(run: Launch, widest: list[int], plan: Plan | None) -> Trial:
     """Train on the rows `widest`, or with --batch-tokens on the heaviest batches."""
     report, ended = execute(_trial_job(run.job, widest), lambda _: None)
     if report.outcome != "finished" or ended.interrupt:
@@ -72,4 +72,4 @@ def _trial_job(job: Job, rows: list[int]) -> Job:
         test=False,
         report_to=None,
     )
-    return replace(job, trainer=trainer, trial_rows=rows, start=0, state_file=None, selection=Selection())
+    return replace(job, trainer=trainer, trial_rows=rows, start=0, state_file=None, selection=BestSoFar())

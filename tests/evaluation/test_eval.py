@@ -26,7 +26,7 @@ from mlx_dataprep.errors import ModelError, SourceError, UsageError
 from mlx_dataprep.reports.evaluation import evaluation_text
 from mlx_dataprep.reports.evaluation_page import write_page
 from mlx_dataprep.reports.run import run_text
-from mlx_dataprep.training.folder import RunFolder
+from mlx_dataprep.runs.folder import RunFolder
 
 SCHEMA = {"type": "object", "properties": {"days": {"type": "integer"}}, "required": ["days"]}
 TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": SCHEMA}}]

@@ -12,7 +12,7 @@ from support import write_jsonl
 
 import mlx_dataprep
 from mlx_dataprep.errors import OutputError, SourceError, UsageError
-from mlx_dataprep.exports.place import Place
+from mlx_dataprep.exports.place import Destination
 from mlx_dataprep.frozen.manifest import describe, seal
 
 OUTPUTS = {"folder": ("--format", "bin", "--out", "out/p"), "prefix": ("--output-prefix", "out/p")}
@@ -60,7 +60,9 @@ def test_a_killed_run_leaves_nothing_to_train_on_and_a_rerun_clears_up(export, s
     assert mlx_dataprep.verify("out/p").ok
 
 
-@pytest.mark.parametrize(("output", "place"), [("folder", Place(Path("out/p"))), ("prefix", Place.under("out/p"))])
+@pytest.mark.parametrize(
+    ("output", "place"), [("folder", Destination(Path("out/p"))), ("prefix", Destination.under("out/p"))]
+)
 def test_a_second_run_on_one_output_is_refused(export, source, output, place):
     with place.draft([], []), pytest.raises(OutputError, match="Another run"):
         export(*source, *OUTPUTS[output])

@@ -12,8 +12,8 @@ from support import calling, chat, chats, read_jsonl, trainer_view, with_model
 from mlx_dataprep import DataprepError, check, freeze
 from mlx_dataprep.checking.parsed_row import parse_row
 from mlx_dataprep.fastpath.simple_chat_parser import SimpleChatParser
+from mlx_dataprep.judging.row_rules import RowRules
 from mlx_dataprep.rules.registry import Reads, rules
-from mlx_dataprep.rules.row_rules import RowRules
 from mlx_dataprep.rules.row_settings import RowSettings
 
 SEEDED = {"derandomize": True, "database": None, "deadline": None, "suppress_health_check": list(HealthCheck)}

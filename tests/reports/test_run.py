@@ -10,7 +10,7 @@ from runs import make_record
 
 from mlx_dataprep.errors import SourceError
 from mlx_dataprep.reports.run import duration_text, loss_curve, run_json, run_text
-from mlx_dataprep.training.folder import RunFolder, checkpoint_name
+from mlx_dataprep.runs.folder import RunFolder, checkpoint_name
 
 
 def folder_with(record, validations=(), checkpoints=()):

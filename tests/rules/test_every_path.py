@@ -12,9 +12,9 @@ from mlx_dataprep.commands.show import preview
 from mlx_dataprep.commands.split import split_sources
 from mlx_dataprep.fastpath import encoders
 from mlx_dataprep.findings import Fault
+from mlx_dataprep.judging.policy import READING_RULES
 from mlx_dataprep.progress import SILENT
 from mlx_dataprep.rules import registry
-from mlx_dataprep.rules.policy import READING_RULES
 from mlx_dataprep.rules.registry import Level, Reads, rule, rules
 from mlx_dataprep.settings.merge import load_settings
 from mlx_dataprep.sources.blocks import BLOCK_BYTES

@@ -11,10 +11,10 @@ from support import CALL, assistant, calling, chat, chats, system, user, with_mo
 from mlx_dataprep import check
 from mlx_dataprep.checking.edits import Editor
 from mlx_dataprep.checking.parsed_row import judge_record
+from mlx_dataprep.judging.row_rules import RowRules
 from mlx_dataprep.model.files import resolve_model
 from mlx_dataprep.model.reference import ReferenceEngine
 from mlx_dataprep.rules.registry import rule_named
-from mlx_dataprep.rules.row_rules import RowRules
 from mlx_dataprep.rules.row_settings import RowSettings
 
 FIXES = ("doubled-markup", "reasoning-markup")

@@ -11,9 +11,9 @@ from support import assistant, calling, chat, cli, found, read_jsonl, user, writ
 
 from mlx_dataprep import check, freeze
 from mlx_dataprep.checking.parsed_row import judge_record
+from mlx_dataprep.judging.row_rules import RowRules
 from mlx_dataprep.rules import personal_patterns, secret_patterns
 from mlx_dataprep.rules.registry import rules
-from mlx_dataprep.rules.row_rules import RowRules
 from mlx_dataprep.rules.row_settings import RowSettings
 
 RULES = RowRules(RowSettings())

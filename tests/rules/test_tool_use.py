@@ -10,7 +10,7 @@ from support import assistant, found, read_jsonl, user, write_jsonl
 
 from mlx_dataprep import check, freeze
 from mlx_dataprep.checking.parsed_row import judge_record
-from mlx_dataprep.rules.row_rules import RowRules
+from mlx_dataprep.judging.row_rules import RowRules
 from mlx_dataprep.rules.row_settings import RowSettings
 
 RULES = RowRules(RowSettings())

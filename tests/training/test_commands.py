@@ -7,10 +7,11 @@ from mlx_lm import lora
 
 from mlx_dataprep.model.files import ModelFiles
 from mlx_dataprep.records import FrozenCopy
+from mlx_dataprep.settings.command_line import recipe_only, trainer_flags
 from mlx_dataprep.settings.merge import Settings, load_settings
 from mlx_dataprep.settings.trainer import Trainer
-from mlx_dataprep.training.commands import download_command, equivalent_command, recipe_only, trainer_flags
-from mlx_dataprep.training.job import Job, decode, encode
+from mlx_dataprep.trainer.job import Job, decode, encode
+from mlx_dataprep.training.commands import download_command, equivalent_command
 from mlx_dataprep.training.launch import build_run
 
 MODEL = ModelFiles("org/name", "c0ffee", Path("/snapshots/c0ffee"))

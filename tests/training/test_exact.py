@@ -11,9 +11,10 @@ from runs import SCRIPTS, launched, read_record, run, train
 from support import chat, chats, user, words, write_data
 
 from mlx_dataprep.settings.trainer import Trainer
-from mlx_dataprep.training import exact, hooks
-from mlx_dataprep.training.guard import Guard, Refused
-from mlx_dataprep.training.job import Job
+from mlx_dataprep.trainer import batches as exact
+from mlx_dataprep.trainer import seam as hooks
+from mlx_dataprep.trainer.guard import Guard, Refused
+from mlx_dataprep.trainer.job import Job
 
 
 def token_rows(rows, masks):

@@ -1,8 +1,8 @@
 import pytest
 
 from mlx_dataprep.settings.trainer import Trainer
+from mlx_dataprep.trainer.job import Job, TrainerReport
 from mlx_dataprep.training.failures import conclude
-from mlx_dataprep.training.job import Job, Report
 from mlx_dataprep.training.process import Exit
 
 ALONE = Job(Trainer(), "", "model", None)
@@ -23,23 +23,35 @@ ABORT = "libc++abi: terminating due to uncaught exception: [METAL] Command buffe
     ],
 )
 def test_metal_errors_become_advice_whether_they_abort_or_raise(text, advice):
-    assert advice in conclude(ALONE, Report(), Exit(-6, text)).message
-    assert advice in conclude(ALONE, Report("failed", text), Exit(1)).message
+    assert advice in conclude(ALONE, TrainerReport(), Exit(-6, text)).message
+    assert advice in conclude(ALONE, TrainerReport("failed", text), Exit(1)).message
 
 
 @pytest.mark.parametrize(
     ("job", "report", "ended", "outcome", "words"),
     [
-        (ALONE, Report("finished"), Exit(0), "finished", ""),
-        (ALONE, Report("finished"), Exit(-11), "failed", "SIGSEGV"),
-        (ALONE, Report(), Exit(0), "failed", "status 0"),
-        (ALONE, Report(), Exit(-9), "failed", "lack of memory"),
-        (ALONE, Report(), Exit(-9, interrupt=15), "interrupted", "SIGTERM"),
-        (SEVERAL, Report(), Exit(0), "failed", "did not start"),
-        (SEVERAL, Report("non-finite", "NaN"), Exit(0, "mlx-dataprep: rank 1: lost"), "non-finite", "NaN"),
-        (SEVERAL, Report("failed", "lost"), Exit(0, "mlx-dataprep: rank 1: no copy\r\n"), "failed", "Rank 1: no copy"),
-        (SEVERAL, Report("failed", "own"), Exit(0, "mlx-dataprep: rank 1: [ring] connection lost"), "failed", "own"),
-        (SEVERAL, Report(), Exit(0, "Node with rank 1 exited with code 255"), "failed", "ssh"),
+        (ALONE, TrainerReport("finished"), Exit(0), "finished", ""),
+        (ALONE, TrainerReport("finished"), Exit(-11), "failed", "SIGSEGV"),
+        (ALONE, TrainerReport(), Exit(0), "failed", "status 0"),
+        (ALONE, TrainerReport(), Exit(-9), "failed", "lack of memory"),
+        (ALONE, TrainerReport(), Exit(-9, interrupt=15), "interrupted", "SIGTERM"),
+        (SEVERAL, TrainerReport(), Exit(0), "failed", "did not start"),
+        (SEVERAL, TrainerReport("non-finite", "NaN"), Exit(0, "mlx-dataprep: rank 1: lost"), "non-finite", "NaN"),
+        (
+            SEVERAL,
+            TrainerReport("failed", "lost"),
+            Exit(0, "mlx-dataprep: rank 1: no copy\r\n"),
+            "failed",
+            "Rank 1: no copy",
+        ),
+        (
+            SEVERAL,
+            TrainerReport("failed", "own"),
+            Exit(0, "mlx-dataprep: rank 1: [ring] connection lost"),
+            "failed",
+            "own",
+        ),
+        (SEVERAL, TrainerReport(), Exit(0, "Node with rank 1 exited with code 255"), "failed", "ssh"),
     ],
 )
 def test_outcomes(job, report, ended, outcome, words):

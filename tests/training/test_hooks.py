@@ -6,16 +6,16 @@ from runs import run
 from support import chats, write_data
 
 from mlx_dataprep.settings.trainer import Trainer
+from mlx_dataprep.trainer.job import Job, encode
 from mlx_dataprep.training.commands import PYTHON
-from mlx_dataprep.training.job import Job, encode
 
 # The real functions still run; this notes what they are given.
 SPY = """
 import json, sys
 from mlx_lm import lora
 from mlx_lm.tuner import trainer
-from mlx_dataprep.training.hooks import run_trainer
-from mlx_dataprep.training.job import Job, decode
+from mlx_dataprep.trainer.seam import run_trainer
+from mlx_dataprep.trainer.job import Job, decode
 
 seen, load, clear = {"thresholds": []}, lora.load, trainer._clear_cache
 lora.load = lambda path, **options: seen.update(options) or load(path, **options)

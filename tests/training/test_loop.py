@@ -28,8 +28,8 @@ from support import chats, read_jsonl, write_data
 
 from mlx_dataprep.commands.train import Listener, launch
 from mlx_dataprep.reports.run import run_text
-from mlx_dataprep.training.folder import RunFolder, checkpoint_name
-from mlx_dataprep.training.state import Best, Selection
+from mlx_dataprep.runs.folder import RunFolder, checkpoint_name
+from mlx_dataprep.runs.state import Best, BestSoFar
 
 ADAPTER = "adapters.safetensors"
 # No two of the periods divide each other, and a pass is 5 batches.
@@ -124,7 +124,7 @@ def test_when_nothing_beats_the_baseline_the_summary_says_so(model):
 
 
 def test_only_new_weights_count_and_the_extra_last_validation_is_no_miss():
-    selection = Selection()
+    selection = BestSoFar()
 
     def judge(iteration, last_update, loss, scheduled=True):
         return selection.judge(Best(ADAPTER, iteration, loss), last_update, scheduled=scheduled), selection.misses

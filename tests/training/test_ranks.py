@@ -27,8 +27,8 @@ from mlx_dataprep.errors import SourceError
 from mlx_dataprep.frozen.verify import verify
 from mlx_dataprep.model.files import resolve_model
 from mlx_dataprep.settings.trainer import Trainer
-from mlx_dataprep.training.job import Job
-from mlx_dataprep.training.ranks import fingerprints, verify_rank
+from mlx_dataprep.trainer.job import Job
+from mlx_dataprep.trainer.ranks import fingerprints, verify_rank
 
 HOSTS = ["--hosts", "127.0.0.1,127.0.0.1"]
 

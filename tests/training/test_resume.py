@@ -10,13 +10,13 @@ from mlx_dataprep.commands.train import training_settings
 from mlx_dataprep.errors import SourceError, UsageError
 from mlx_dataprep.model.files import resolve_model
 from mlx_dataprep.progress import SILENT
+from mlx_dataprep.runs.folder import RunFolder
+from mlx_dataprep.runs.state import Best, BestSoFar, Position, State, write_tensors
 from mlx_dataprep.settings.merge import load_settings
 from mlx_dataprep.settings.trainer import Trainer
 from mlx_dataprep.storage.hashing import file_sha256
-from mlx_dataprep.training.folder import RunFolder
-from mlx_dataprep.training.job import Job
+from mlx_dataprep.trainer.job import Job
 from mlx_dataprep.training.resume import resume_point as find_resume_point
-from mlx_dataprep.training.state import Best, Position, Selection, State, write_tensors
 
 
 def resume_point(folder, record, progress):
@@ -91,7 +91,7 @@ def test_the_state_of_other_weights_is_not_used(folder):
     """A kill between a state and its weights leaves the previous pair whole."""
     job = Job(Trainer(), "", "model", None)
     for iteration, weights in ((20, file_sha256(Path("adapters/0000020_adapters.safetensors"))), (30, "0" * 64)):
-        parts = {"position": Position([], 0, []), "random_key": [0, 0], "selection": Selection()}
+        parts = {"position": Position([], 0, []), "random_key": [0, 0], "selection": BestSoFar()}
         state = State(iteration=iteration, weights_sha256=weights, settings=job.state_settings, **parts)
         write_tensors(folder.state_path(iteration), {"optimizer.step": mx.array(iteration)}, state)
     folder.end(make_record())

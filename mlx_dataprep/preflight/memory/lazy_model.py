@@ -14,8 +14,8 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_lm.utils import _get_classes, load_config, load_model
 
 from mlx_dataprep.errors import first_line
-from mlx_dataprep.model import lean_loss
 from mlx_dataprep.model.files import ModelFiles
+from mlx_dataprep.objectives import lean_loss
 from mlx_dataprep.preflight.memory.gated_delta import gated_delta_placeholders
 from mlx_dataprep.preflight.memory.graph import export
 from mlx_dataprep.preflight.memory.specs import Blueprint, Tuning

@@ -13,8 +13,8 @@ from mlx.utils import tree_flatten, tree_map, tree_unflatten
 from mlx_lm.tuner.trainer import default_loss
 
 from mlx_dataprep.errors import first_line
-from mlx_dataprep.model import lean_loss
 from mlx_dataprep.model.files import ModelFiles
+from mlx_dataprep.objectives import lean_loss
 from mlx_dataprep.preflight.memory.gated_delta import add_recurrence_memory, gated_delta_placeholders
 from mlx_dataprep.preflight.memory.graph import MARKED_RANK, Array, Graph, Operation, Shape, export
 from mlx_dataprep.preflight.memory.kernels import FIRST_FREE_RANK, collapse, metal_kernels

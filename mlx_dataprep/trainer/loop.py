@@ -23,12 +23,12 @@ from mlx_lm.tuner import trainer
 from mlx_dataprep.errors import UsageError
 from mlx_dataprep.preflight.weights import ADAPTER
 from mlx_dataprep.records import Json
+from mlx_dataprep.runs.folder import checkpoint_name
+from mlx_dataprep.runs.state import Best, Position, State, read_state, read_tensors
 from mlx_dataprep.storage.scratch import scratch_folder
-from mlx_dataprep.training.folder import checkpoint_name
-from mlx_dataprep.training.guard import Guard
-from mlx_dataprep.training.job import SAME_BATCHES, SAME_UPDATES, Job
-from mlx_dataprep.training.ranks import barrier, gather, share_file
-from mlx_dataprep.training.state import Best, Position, State, read_state, read_tensors
+from mlx_dataprep.trainer.guard import Guard
+from mlx_dataprep.trainer.job import SAME_BATCHES, SAME_UPDATES, Job
+from mlx_dataprep.trainer.ranks import barrier, gather, share_file
 from mlx_dataprep.version import NEWEST_TESTED_MLX_LM
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from mlx_dataprep.errors import UsageError
 from mlx_dataprep.findings import Fault, Finding, Severity, quoted
-from mlx_dataprep.rules.redaction import text_redactor
+from mlx_dataprep.judging.redaction import text_redactor
 from mlx_dataprep.rules.registry import Reads, Rule, rule_named, rules
 from mlx_dataprep.settings.merge import Settings
 from mlx_dataprep.settings.options import Options

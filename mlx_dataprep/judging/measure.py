@@ -5,13 +5,13 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from mlx_dataprep.findings import Fault
+from mlx_dataprep.judging.row_rules import RowRules
 from mlx_dataprep.model.engine import RenderError
 from mlx_dataprep.model.exact_mask import Masked, exact_mask, segment_mask
 from mlx_dataprep.model.rendering import Rendering
 from mlx_dataprep.records import PAIRED, Example, Kind
 from mlx_dataprep.rules.inputs import Rendered
 from mlx_dataprep.rules.mask import answer_start
-from mlx_dataprep.rules.row_rules import RowRules
 from mlx_dataprep.rules.template import refusal
 
 

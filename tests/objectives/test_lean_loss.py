@@ -12,7 +12,7 @@ from mlx_lm.tuner.trainer import grad_checkpoint
 from mlx_lm.tuner.utils import linear_to_lora_layers
 from model_families import VOCABULARY, build, families
 
-from mlx_dataprep.model import lean_loss
+from mlx_dataprep.objectives import lean_loss
 
 pytestmark = pytest.mark.parity
 

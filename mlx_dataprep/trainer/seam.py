@@ -14,14 +14,14 @@ from mlx_lm.cli_ui import rprint
 from mlx_lm.tuner import datasets, trainer
 
 from mlx_dataprep.frozen.manifest import token_files
-from mlx_dataprep.model import lean_loss
+from mlx_dataprep.objectives import lean_loss
 from mlx_dataprep.records import SPLITS, Json
-from mlx_dataprep.training import exact
-from mlx_dataprep.training.commands import recipe_only, trainer_flags
-from mlx_dataprep.training.guard import Guard, Refused
-from mlx_dataprep.training.job import Job
-from mlx_dataprep.training.loop import Loop
-from mlx_dataprep.training.ranks import gather_numbers
+from mlx_dataprep.settings.command_line import recipe_only, trainer_flags
+from mlx_dataprep.trainer import batches as exact
+from mlx_dataprep.trainer.guard import Guard, Refused
+from mlx_dataprep.trainer.job import Job
+from mlx_dataprep.trainer.loop import Loop
+from mlx_dataprep.trainer.ranks import gather_numbers
 
 
 def run_trainer(job: Job, guard: Guard | None) -> None:

@@ -11,11 +11,11 @@ import mlx.core as mx
 from mlx_dataprep.errors import UsageError
 from mlx_dataprep.preflight.weights import ADAPTER_CONFIG
 from mlx_dataprep.records import Json
+from mlx_dataprep.runs.folder import RunFolder, losses
+from mlx_dataprep.runs.state import State, all_finite, write_tensors
 from mlx_dataprep.storage.atomic import atomic_file
 from mlx_dataprep.storage.hashing import file_sha256
-from mlx_dataprep.training.folder import RunFolder, losses
-from mlx_dataprep.training.job import Job, Report, encode
-from mlx_dataprep.training.state import State, all_finite, write_tensors
+from mlx_dataprep.trainer.job import Job, TrainerReport, encode
 
 _PROBE_TOKENS = 32
 _LOWER_THE_RATE = "Lower --learning-rate or the LoRA scale; a float16 model may need converting to bfloat16."
@@ -31,7 +31,7 @@ class Refused(UsageError):
 
 class Guard:
     def __init__(self, job: Job) -> None:
-        self.job, self.report = job, Report()
+        self.job, self.report = job, TrainerReport()
         self.folder = RunFolder(Path(job.trainer.adapter_path))
         self.writes = job.trainer.train and not job.is_trial
         self.iteration = job.start  # the one under way

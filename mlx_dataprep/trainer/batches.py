@@ -13,10 +13,10 @@ from mlx_lm.tuner import trainer
 from mlx_lm.tuner.datasets import CacheDataset
 
 from mlx_dataprep.frozen.manifest import token_files
-from mlx_dataprep.model import lean_loss
+from mlx_dataprep.objectives import lean_loss
 from mlx_dataprep.preflight.batches import lean_positions
 from mlx_dataprep.preflight.token_batches import EMPTY, TokenBatches, token_batches
-from mlx_dataprep.training.job import Job
+from mlx_dataprep.trainer.job import Job
 
 
 class TokenRows(CacheDataset):  # type: ignore[misc]

@@ -18,7 +18,7 @@ from mlx_dataprep.model.files import ModelFiles, fetch_weights, resolve_model
 from mlx_dataprep.preflight.weights import weight_files
 from mlx_dataprep.storage.atomic import writing
 from mlx_dataprep.storage.hashing import file_sha256, json_sha256
-from mlx_dataprep.training.job import Job
+from mlx_dataprep.trainer.job import Job
 from mlx_dataprep.version import installed
 
 _CHUNK_BYTES = 2**24

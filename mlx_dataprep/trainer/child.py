@@ -1,4 +1,4 @@
-"""The trainer's process, one for each rank: `python -m mlx_dataprep.training.child JOB`."""
+"""The trainer's process, one for each rank: `python -m mlx_dataprep.trainer.child JOB`."""
 
 import os
 import shutil
@@ -15,9 +15,9 @@ import mlx.core as mx
 
 from mlx_dataprep.errors import DataprepError, UsageError, first_line
 from mlx_dataprep.storage.scratch import scratch_folder
-from mlx_dataprep.training.guard import Guard, NonFinite, Refused
-from mlx_dataprep.training.job import RANK_FAILED, Job, decode
-from mlx_dataprep.training.ranks import barrier, gather_numbers, share_file, verify_rank
+from mlx_dataprep.trainer.guard import Guard, NonFinite, Refused
+from mlx_dataprep.trainer.job import RANK_FAILED, Job, decode
+from mlx_dataprep.trainer.ranks import barrier, gather_numbers, share_file, verify_rank
 
 
 def main(job: Job) -> int:
@@ -53,7 +53,7 @@ def main(job: Job) -> int:
 
 
 def _train(job: Job, guard: Guard | None) -> None:
-    from mlx_dataprep.training.hooks import run_trainer
+    from mlx_dataprep.trainer.seam import run_trainer
 
     barrier()  # no rank starts before all have verified
     with scratch_folder() as scratch:

@@ -24,7 +24,7 @@ class Best(msgspec.Struct):
     val_loss: float
 
 
-class Selection(msgspec.Struct):
+class BestSoFar(msgspec.Struct):
     """What --keep-best and --early-stop remember of the validations so far."""
 
     baseline: float | None = None  # the validation loss before the first step
@@ -69,7 +69,7 @@ class State(msgspec.Struct, kw_only=True):
     settings: Json  # `Job.state_settings` of the run that saved it
     position: Position
     random_key: list[int]  # MLX's, which dropout draws from
-    selection: Selection
+    selection: BestSoFar
     # A resume without a state starts the trainer's counters at zero. These are the iterations and updates before that.
     iteration_offset: int = 0
     update_offset: int = 0

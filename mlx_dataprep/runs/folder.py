@@ -17,11 +17,12 @@ import msgspec
 from mlx_dataprep.errors import SourceError, first_line
 from mlx_dataprep.preflight.weights import ADAPTER, ADAPTER_CONFIG, checkpoints, has_adapter
 from mlx_dataprep.records import Json
+from mlx_dataprep.runs.state import Best, State, read_state
 from mlx_dataprep.settings.options import Options
 from mlx_dataprep.storage.atomic import atomic_file, writing
 from mlx_dataprep.storage.hashing import file_sha256
-from mlx_dataprep.training.job import Outcome
-from mlx_dataprep.training.state import Best, State, read_state
+
+Outcome = Literal["running", "finished", "non-finite", "failed", "interrupted"]
 
 SCHEMA = 1
 RECORD = "run.json"

@@ -8,6 +8,7 @@ from xxhash import xxh3_64_intdigest
 from mlx_dataprep.model.exact_mask import is_trained
 from mlx_dataprep.model.locate import function_of
 from mlx_dataprep.records import Example, Kind
+from mlx_dataprep.rules.answers import visible_answer
 from mlx_dataprep.rules.row_settings import RowSettings
 from mlx_dataprep.rules.tools import arguments_of
 
@@ -20,10 +21,6 @@ class RowFigures(NamedTuple):
     tools_key: int = 0
     calls: int = 0
     calls_trained: int = 0
-
-
-def visible_answer(content: str) -> str:
-    return content.rpartition("</think>")[2].strip()
 
 
 def answer_keys(content: str) -> tuple[int, int]:

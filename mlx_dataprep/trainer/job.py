@@ -8,11 +8,11 @@ from typing import Literal, TypeVar
 import msgspec
 
 from mlx_dataprep.records import Json
+from mlx_dataprep.runs.folder import Outcome
+from mlx_dataprep.runs.state import BestSoFar
 from mlx_dataprep.settings.trainer import Trainer
-from mlx_dataprep.training.state import Selection
 
 T = TypeVar("T")
-Outcome = Literal["running", "finished", "non-finite", "failed", "interrupted"]
 
 # A rank other than the first may be on another machine, so it reports a failure by printing a line with this prefix.
 RANK_FAILED = "mlx-dataprep: rank"
@@ -38,7 +38,7 @@ class Job:
     overwrite: bool = False  # an adapter that this run replaces is deleted, not set aside
     start: int = 0  # iterations that an earlier run completed
     state_file: str | None = None  # that run's resume state, on the first host
-    selection: Selection = field(default_factory=Selection)  # that run's best weights
+    selection: BestSoFar = field(default_factory=BestSoFar)  # that run's best weights
     trial_rows: list[int] | None = None  # a trial keeps nothing; it trains on these rows, or the heaviest token batches
     ranks: int = 1
     launcher: list[str] = field(default_factory=list)  # mlx.launch's flags; empty on one machine
@@ -66,7 +66,7 @@ class Job:
 
 
 @dataclass
-class Report:
+class TrainerReport:
     """What rank 0 reports. It is rewritten as the run goes, so it survives a crash."""
 
     outcome: Outcome = "running"
@@ -89,5 +89,5 @@ def decode(text: str | bytes, kind: type[T]) -> T:
     return msgspec.convert(json.loads(text), kind)
 
 
-def read_report(path: Path) -> Report:
-    return decode(path.read_bytes(), Report) if path.exists() else Report()
+def read_report(path: Path) -> TrainerReport:
+    return decode(path.read_bytes(), TrainerReport) if path.exists() else TrainerReport()

@@ -1,0 +1,36 @@
+"""Writes settings as the words of a command line."""
+
+from typing import Any
+
+from mlx_dataprep.settings.fields import about
+from mlx_dataprep.settings.merge import TRAINER_FIELDS, flag_name
+from mlx_dataprep.settings.trainer import Trainer
+
+
+def _changed(trainer: Trainer, *, flags: bool) -> dict[str, Any]:
+    defaults = Trainer()
+    names = [name for name, declared in TRAINER_FIELDS.items() if about(declared).flag == flags]
+    return {name: getattr(trainer, name) for name in names if getattr(trainer, name) != getattr(defaults, name)}
+
+
+def as_flags(values: dict[str, Any]) -> list[str]:
+    words = []
+    for name, value in values.items():
+        if isinstance(value, tuple):
+            words += [word for item in value for word in as_flags({name: item})]
+        elif value is True:
+            words.append(flag_name(name))
+        elif isinstance(value, str) and value.startswith("-"):
+            words.append(f"{flag_name(name)}={value}")
+        elif value is not None and value is not False:
+            words += [flag_name(name), str(value)]
+    return words
+
+
+def trainer_flags(trainer: Trainer) -> list[str]:
+    return as_flags(_changed(trainer, flags=True))
+
+
+def recipe_only(trainer: Trainer) -> dict[str, Any]:
+    """The changed settings that have no flag."""
+    return _changed(trainer, flags=False)

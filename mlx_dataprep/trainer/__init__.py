@@ -1,0 +1,1 @@
+"""The trainer's process: the loop, its batches and its guards."""
