@@ -51,7 +51,8 @@ class Tokenizers:
     ) -> None:
         self.files = files
         self._spec = _ReferenceSpec(files, trust_remote_code, dict(sorted((template_arguments or {}).items())))
-        self.key = (files.hashes, trust_remote_code, self._spec.template_arguments)
+        template = files.chat_template and files.chat_template.source
+        self.key = (files.hashes, trust_remote_code, self._spec.template_arguments, template)
         self._cache, self._scratch, self._progress = cache, scratch, progress
         self._built: dict[str, Engine] = {}  # the fast engine of this process
         self._probed: set[str] = set()

@@ -4,13 +4,14 @@ import json
 import os
 import re
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from mlx_dataprep.errors import ModelError, first_line, http_status
+from mlx_dataprep.model.chat_template import ChatTemplate
 from mlx_dataprep.model.fingerprint import fingerprint
 from mlx_dataprep.progress import SILENT, Progress
 from mlx_dataprep.storage.atomic import is_litter
@@ -40,6 +41,11 @@ class ModelFiles:
     revision: str | None  # the commit; None for a local folder
     folder: Path
     weight_bytes: int | None = None  # as the Hub lists them, if it was asked
+    chat_template: ChatTemplate | None = None  # in place of the model's own
+
+    def with_template(self, template: ChatTemplate | None) -> "ModelFiles":
+        """This model, with a tokenizer that renders with `template`. None stands for its own."""
+        return self if template == self.chat_template else replace(self, chat_template=template)
 
     @cached_property
     def config(self) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import Any
 
 from mlx_dataprep.errors import ModelError, UsageError, first_line
 from mlx_dataprep.model.alphabet import lossy_pattern
+from mlx_dataprep.model.chat_template import use_template
 from mlx_dataprep.model.engine import REFERENCE, Batch, RenderError, TokenizerInfo
 from mlx_dataprep.model.files import ModelFiles
 from mlx_dataprep.model.jinja import date_format, needles, variable_names
@@ -34,7 +35,7 @@ def _without_garbage_collection() -> Iterator[None]:
 
 @_without_garbage_collection()
 def load_tokenizer(model: ModelFiles, trust_remote_code: bool) -> Any:
-    """The tokenizer as `mlx_lm.lora` loads it, stop tokens included."""
+    """The tokenizer as `mlx_lm.lora` loads it, stop tokens included, and with the template that `model` names."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
         from mlx_lm import utils
@@ -56,6 +57,7 @@ def load_tokenizer(model: ModelFiles, trust_remote_code: bool) -> Any:
     # Without its files, transformers can build an empty tokenizer from the model type alone.
     if not tokenizer.encode("a", add_special_tokens=False) or len(tokenizer._tokenizer) < 16:
         raise ModelError(f"{model.id} has no tokenizer files. Name a model that has them.")
+    use_template(tokenizer, model.chat_template)
     return tokenizer
 
 
