@@ -1,15 +1,60 @@
-"""Faults and findings, and the helpers that word them."""
+"""Faults, their remedies and findings, and the helpers that word them."""
 
+import shlex
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 Severity = Literal["error", "warning"]
+SettingValue = bool | int | float | str | tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """Settings that cure a fault. As text it is their flags, ready for a hint: f"Add rows, or use {remedy}."
+
+    A tuple adds its items to a setting that repeats, such as `map`. Any other value replaces the setting's.
+    """
+
+    settings: tuple[tuple[str, SettingValue], ...]
+    keeps_meaning: bool
+
+    @classmethod
+    def safe(cls, **settings: SettingValue) -> "Remedy":
+        """One that certainly keeps what every row means. Only these are suggested."""
+        return cls(tuple(settings.items()), True)
+
+    @classmethod
+    def unsafe(cls, **settings: SettingValue) -> "Remedy":
+        """One that rests on a guess, or can change what a row means. It is shown, and the user decides."""
+        return cls(tuple(settings.items()), False)
+
+    @property
+    def changes(self) -> dict[str, SettingValue]:
+        return dict(self.settings)
+
+    @property
+    def args(self) -> list[str]:
+        words = []
+        for name, value in self.settings:
+            flag = name.replace("_", "-")
+            if isinstance(value, bool):
+                words.append(f"--{flag}" if value else f"--no-{flag}")
+            else:
+                items = value if isinstance(value, tuple) else (value,)
+                words += [word for item in items for word in (f"--{flag}", str(item))]
+        return words
+
+    def __str__(self) -> str:
+        return shlex.join(self.args)
 
 
 class Fault(NamedTuple):
     """What a rule found, before the user's flags and the rule's own severity and hint make it a `Finding`.
 
     `message` never quotes a conversation. `soft` makes this one case a warning.
+
+    `remedies` are alternatives, best first, and replace the rule's own. Where none of them is safe, the choice is the
+    user's, and no command is suggested.
     """
 
     rule: str
@@ -18,6 +63,11 @@ class Fault(NamedTuple):
     soft: bool = False
     file: str | None = None
     line: int | None = None
+    remedies: tuple[Remedy, ...] = ()
+
+    def offering(self, *remedies: Remedy, hint: str = "Use {}.") -> "Fault":
+        """The fault with these remedies, and a hint that has their flags in place of `{}`."""
+        return self._replace(remedies=remedies, hint=hint.replace("{}", ", or ".join(map(str, remedies)), 1))
 
     def at(self, file: str | None, line: int | None = None) -> "Fault":
         return self._replace(file=file, line=line)
@@ -33,6 +83,7 @@ class Finding:
     line: int | None
     message: str
     hint: str
+    left_out: bool = False  # its row is not in the frozen copy
 
 
 def place(file: str | None, line: int | None) -> str:

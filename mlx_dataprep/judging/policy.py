@@ -107,7 +107,7 @@ class RulePolicy:
         fault = self.redacted(fault)
         hint = LEFT_OUT if left_out else fault.hint or self._hint(rules()[fault.rule])
         severity = "warning" if left_out else self.severity(fault)
-        return Finding(fault.rule, severity, fault.file, fault.line, fault.message, hint)
+        return Finding(fault.rule, severity, fault.file, fault.line, fault.message, hint, bool(left_out))
 
     def redact(self, text: str) -> str:
         """The text without what --fix secret and --fix personal-data remove."""

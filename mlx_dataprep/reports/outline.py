@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from mlx_dataprep.checking.report import Lengths, Report, SplitReport
 from mlx_dataprep.findings import Finding, Severity, place, plural
-from mlx_dataprep.judging.policy import LEFT_OUT
 from mlx_dataprep.reports.text import shell_line
 from mlx_dataprep.rules.registry import Level, Reads, rules
 
@@ -42,7 +41,7 @@ class Group:
 
     @property
     def is_left_out(self) -> bool:
-        return self.findings[0].hint == LEFT_OUT
+        return self.findings[0].left_out
 
     @property
     def is_harmless(self) -> bool:
@@ -66,7 +65,7 @@ class Group:
 def groups(report: Report) -> list[Group]:
     """The findings by rule, worst first: errors, warnings that can spoil a model, and harmless ones."""
     listed: dict[tuple[str, Severity], list[Finding]] = {}
-    for finding in sorted(report.findings, key=lambda each: each.hint == LEFT_OUT):
+    for finding in sorted(report.findings, key=lambda each: each.left_out):
         listed.setdefault((finding.rule, finding.severity), []).append(finding)
     found = []
     for (name, severity), own in listed.items():

@@ -6,7 +6,6 @@ from itertools import groupby
 
 from mlx_dataprep.checking.report import Lengths, Report
 from mlx_dataprep.findings import place
-from mlx_dataprep.judging.policy import LEFT_OUT
 from mlx_dataprep.reports import outline
 from mlx_dataprep.reports.outline import Grid, Group
 from mlx_dataprep.reports.plan import plan_lines
@@ -92,7 +91,7 @@ def group_lines(group: Group, colour: bool) -> Iterator[str]:
             yield from (f"  {one_line(text)}", paint(f"    hint: {one_line(finding.hint)}", "cyan", colour))
         yield from [f"  ... and {group.count - _SETTINGS_SHOWN:,} more"] * (group.count > _SETTINGS_SHOWN)
         return
-    findings = [each for each in group.findings if each.hint != LEFT_OUT] or group.findings
+    findings = [each for each in group.findings if not each.left_out] or group.findings
     shown = findings[: 1 if group.of_template else _SHOWN]
     # A rare cause must not hide behind a common one.
     hints = {finding.hint for finding in shown}

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from mlx_dataprep.errors import UsageError, did_you_mean
+from mlx_dataprep.findings import Fault, Remedy
 from mlx_dataprep.model.engine import TokenizerInfo
 from mlx_dataprep.records import Json
 
@@ -67,9 +68,11 @@ class Rule:
     # in all of a row's texts, with a NUL before and after each. Rows without a match skip the rule.
     screen: str | Callable[[TokenizerInfo], str] | None = None
     fix: "Callable[[Row], Iterable[Json]] | None" = None  # yields fixed records, best first; the first that cures wins
+    fix_is_safe: bool = False  # the fix keeps what a row means, so it may be suggested
     fix_only_if_named: bool = False
     redact: Callable[[str], str] | None = None  # removes what the rule finds from text that is written outside the copy
-    remedy: Mapping[str, Any] = field(default_factory=dict)  # settings that clear the finding, for the suggestion
+    remedies: tuple[Remedy, ...] = ()  # for the faults that carry none. They stand for `{}` in the declared hint.
+    remedy: Mapping[str, Any] = field(default_factory=dict)
     before_split: bool = False  # a DATASET rule that runs before rows are held out
 
     @property
@@ -92,6 +95,10 @@ def declare(name: str, reads: Reads, level: Level, **details: Any) -> None:
         "rows": reads not in (Reads.SETTINGS, Reads.FILES),
         "needs_model": reads in (Reads.TEMPLATE, Reads.TOKENS, Reads.LENGTH),
     }
+    if "remedy" in details:
+        details["remedies"] = (Remedy.safe(**details["remedy"]),)
+    if remedies := details.get("remedies"):
+        details["hint"] = Fault(name, "").offering(*remedies, hint=details["hint"]).hint
     _RULES[name] = Rule(name, reads, level, **implied | details)
     rules.cache_clear()
 
@@ -126,6 +133,10 @@ def rule_named(name: str) -> Rule:
     if name not in rules():
         raise UsageError(f"There is no rule {name!r}.{did_you_mean(name, rules())} 'mlx-dataprep explain' lists them.")
     return rules()[name]
+
+
+def remedies_of(fault: Fault) -> tuple[Remedy, ...]:
+    return fault.remedies or rules()[fault.rule].remedies
 
 
 def edit_names() -> list[str]:
