@@ -1,5 +1,8 @@
 """Progress reports from code that may not print."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
 
 class Progress:
     """Silent. The command line passes a subclass that writes to stderr."""
@@ -21,3 +24,43 @@ class Progress:
 
 
 SILENT = Progress()
+
+
+@dataclass(frozen=True)
+class ProgressEvent:
+    """What a library call passes to its `progress` callback: how far a step is, and perhaps a note for the user."""
+
+    step: str = ""
+    done: int = 0
+    total: int | None = None
+    unit: str = "byte"
+    note: str | None = None
+
+
+ProgressCallback = Callable[[ProgressEvent], object]
+
+
+class _CallingBack(Progress):
+    def __init__(self, callback: ProgressCallback) -> None:
+        self._callback, self._now = callback, ProgressEvent()
+
+    def _report(self, event: ProgressEvent) -> None:
+        self._now = event
+        self._callback(event)
+
+    def start(self, label: str, total: int | None = None) -> None:
+        self._report(ProgressEvent(label, 0, total))
+
+    def count(self, label: str, total: int, unit: str = "row") -> None:
+        self._report(ProgressEvent(label, 0, total, unit))
+
+    def advance(self, amount: int) -> None:
+        self._report(replace(self._now, done=self._now.done + amount))
+
+    def note(self, message: str) -> None:
+        self._callback(replace(self._now, note=message))
+
+
+def reporting_to(callback: ProgressCallback | None) -> Progress:
+    """The `Progress` for a library call's `progress` argument."""
+    return _CallingBack(callback) if callback else SILENT

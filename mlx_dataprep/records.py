@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 SPLITS = ("train", "valid", "test")
 NO_GROUP = bytes(8)  # the group hash of a row without a --group-by value
@@ -61,6 +61,58 @@ class SourceFile:
     bytes: int
 
 
+class FileEntry(TypedDict):
+    sha256: str
+    bytes: int
+    rows: NotRequired[int]
+
+
+class SourceEntry(TypedDict, total=False):
+    name: str
+    sha256: str
+    bytes: int
+    split: str
+    type: str | None  # what it was converted from
+    revision: str | None  # a Hub dataset's commit
+    weight: float
+
+
+class ModelEntry(TypedDict, total=False):
+    id: str
+    revision: str | None
+    template_sha256: str | None
+    files: dict[str, str]  # the hashes of the tokenizer's files
+    fingerprint: str | None  # of a local model's weights
+    vocab_size: int  # in an export, as is the next
+    eos_id: int | None
+
+
+class Manifest(TypedDict, total=False):
+    """`manifest.json`. It is a dictionary, as the library has always returned it; an empty one stands for none."""
+
+    generator: str
+    schema: int
+    kind: str
+    id: str
+    files: dict[str, FileEntry]
+    sources: list[SourceEntry]
+    model: ModelEntry | None
+    # These four hold settings by name. Each value is validated as its flag is, when it is read.
+    reading: Json
+    settings: Json
+    policies: Json
+    waivers: Json
+    splits: dict[str, Json]
+    changes: dict[str, int]
+    dropped: dict[str, int]
+    versions: dict[str, str | None]
+    # Exports and shipped models.
+    format: str
+    dtype: str | None
+    json_fields: list[str]
+    shipped: Json
+
+
 @dataclass(frozen=True)
 class FrozenCopy:
     """A frozen copy that passed verification."""
@@ -68,4 +120,4 @@ class FrozenCopy:
     path: Path
     id: str
     manifest_sha256: str
-    manifest: Json = field(repr=False)
+    manifest: Manifest = field(repr=False)

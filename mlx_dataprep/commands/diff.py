@@ -21,11 +21,12 @@ from mlx_dataprep.formats.native import Features
 from mlx_dataprep.frozen.changes import SettingChange, setting_changes
 from mlx_dataprep.frozen.inherit import settings_that_made
 from mlx_dataprep.frozen.manifest import ORIGINS, ROW_FOLDERS, is_sealed
-from mlx_dataprep.frozen.writer import READING, describe_settings
+from mlx_dataprep.frozen.writer import describe_settings
 from mlx_dataprep.judging.policy import RuleSet
 from mlx_dataprep.progress import SILENT, Progress
-from mlx_dataprep.records import SPLITS, Json
-from mlx_dataprep.settings.merge import Settings
+from mlx_dataprep.records import SPLITS, Json, Manifest
+from mlx_dataprep.settings.fields import Role
+from mlx_dataprep.settings.merge import Settings, names_with
 
 KINDS = ("added", "removed", "changed", "moved")
 # Rows are paired by the first of these that they share. Only the first means that they are equal.
@@ -78,7 +79,7 @@ class _Version:
     """One side's rows as a few numbers each, in the order of the frozen copy."""
 
     name: str
-    record: Json  # a manifest, or the part of one that describes settings
+    record: Manifest  # a manifest, or the part of one that describes settings
     files: list[str]
     columns: dict[str, Rows]  # split, file, line and _KEYS
     folder: Path | None = None
@@ -112,7 +113,7 @@ def diff_versions(old: str, new: Sequence[str], settings: Settings, progress: Pr
     return _compare(versions[0], versions[1], settings.options.max_findings)
 
 
-def _stored(paths: list[str], progress: Progress) -> tuple[Path, Json] | None:
+def _stored(paths: list[str], progress: Progress) -> tuple[Path, Manifest] | None:
     if len(paths) != 1 or not is_sealed(folder := Path(os.path.expanduser(paths[0]))):
         return None
     manifest = verify_stored(folder, progress).manifest
@@ -121,7 +122,7 @@ def _stored(paths: list[str], progress: Progress) -> tuple[Path, Json] | None:
     return folder, manifest
 
 
-def _key_columns(lines: Iterable[bytes], record: Json, progress: Progress) -> dict[str, Rows]:
+def _key_columns(lines: Iterable[bytes], record: Manifest, progress: Progress) -> dict[str, Rows]:
     values, features, system = array("Q"), _features(record), (record.get("policies") or {}).get("system")
     for line in lines:
         keys = row_keys(line, features, system=system)
@@ -130,12 +131,12 @@ def _key_columns(lines: Iterable[bytes], record: Json, progress: Progress) -> di
     return dict(zip(_KEYS, np.frombuffer(values, np.uint64).reshape(-1, len(_KEYS)).T, strict=True))
 
 
-def _features(record: Json) -> Features:
+def _features(record: Manifest) -> Features:
     settings: Json = record.get("settings") or {}
     return Features(*(str(settings.get(f"{name}_feature", usual)) for name, usual in Features()._asdict().items()))
 
 
-def _read_stored(folder: Path, manifest: Json, progress: Progress) -> _Version:
+def _read_stored(folder: Path, manifest: Manifest, progress: Progress) -> _Version:
     places = array("I")
 
     def lines() -> Iterator[bytes]:
@@ -166,7 +167,8 @@ def _read_data(paths: list[str], given: Settings, copy: _Version | None, progres
         if errors and not (copy and copy.record["kind"] == "split"):
             notes.append(f"{name} has errors ({errors}). 'mlx-dataprep check' lists them.")
             is_converted = copy and any(source.get("type") for source in copy.record.get("sources") or ())
-            if is_converted and not given.recipe and not any(map(settings.value, READING)):
+            reading = set(names_with(Role.READING)) - {"type"}
+            if is_converted and not given.recipe and not any(map(settings.value, reading)):
                 notes.append("If the copy was made with a recipe, --map, --encoding or --sheet, repeat that.")
         rows = np.concatenate([np.empty(0, np.int64), *splits.values()])
         unique, index = np.unique(rows, return_inverse=True)

@@ -29,7 +29,7 @@ from mlx_dataprep.frozen.reuse import remember_local
 from mlx_dataprep.frozen.split_files import portable, portable_names
 from mlx_dataprep.frozen.writer import describe_model, describe_sources, describe_split
 from mlx_dataprep.progress import SILENT, Progress
-from mlx_dataprep.records import PAIRED, Json
+from mlx_dataprep.records import PAIRED, Json, Manifest
 from mlx_dataprep.settings.merge import Settings
 from mlx_dataprep.sources.blocks import changed
 from mlx_dataprep.storage.atomic import contents
@@ -148,7 +148,7 @@ class _Export:
         splits = rows.write_tokens(self._draft, self._layout, tokenizers.info)
         return {"dtype": self._layout.dtype(tokenizers.info), "splits": splits}
 
-    def _sealed(self, body: Json) -> Json:
+    def _sealed(self, body: Json) -> Manifest:
         draft, settings, model = self._draft, self._resolved.settings, describe_model(self._tokenizers)
         if model and self._tokenizers:
             info, files = self._tokenizers.info, self._tokenizers.files

@@ -10,7 +10,7 @@ from mlx_dataprep.checking.tally import Tally
 from mlx_dataprep.exports.place import Destination
 from mlx_dataprep.findings import Finding
 from mlx_dataprep.judging.policy import LEFT_OUT, RulePolicy
-from mlx_dataprep.records import Json
+from mlx_dataprep.records import Manifest
 
 _LEFT_OUT = "The row is left out, and listed in the export's rejected.jsonl."
 
@@ -21,7 +21,7 @@ class Outcome:
     def __init__(self, place: Destination, max_findings: int, pipe_copies: Path) -> None:
         self.place, self._max_findings, self._pipe_copies = place, max_findings, pipe_copies
         self.notes: list[str] = []
-        self.manifest: Json = {}
+        self.manifest: Manifest = {}
         self.restart(None)
 
     def restart(self, report: Report | None, policy: RulePolicy | None = None) -> None:

@@ -23,7 +23,7 @@ from mlx_dataprep.judging.policy import RulePolicy
 from mlx_dataprep.model.engine import Engine
 from mlx_dataprep.model.files import ModelFiles, resolve_model
 from mlx_dataprep.progress import Progress
-from mlx_dataprep.records import Json
+from mlx_dataprep.records import Json, Manifest
 from mlx_dataprep.settings.merge import Settings
 from mlx_dataprep.storage.scratch import scratch_folder
 
@@ -35,7 +35,7 @@ class _Contents:
     splits: dict[str, Written]
 
     @classmethod
-    def of(cls, manifest: Json) -> "_Contents":
+    def of(cls, manifest: Manifest) -> "_Contents":
         try:
             found = msgspec.convert(manifest, cls)
         except msgspec.ValidationError:
@@ -98,7 +98,7 @@ class Sequence:
 @dataclass(frozen=True)
 class Export:
     place: Destination
-    manifest: Json
+    manifest: Manifest
     named: str = ""  # the file or dataset that the user named, which tells the split
 
     @classmethod

@@ -16,26 +16,26 @@ from mlx_dataprep.errors import SourceError, UsageError
 from mlx_dataprep.findings import quoted
 from mlx_dataprep.frozen.manifest import MANIFEST, BadManifest, parse, read_small
 from mlx_dataprep.frozen.reuse import local_folder
-from mlx_dataprep.frozen.writer import READING, TOKEN_SETTINGS
-from mlx_dataprep.records import Json
-from mlx_dataprep.settings.fields import coerce
-from mlx_dataprep.settings.merge import OPTION_FIELDS, TRAINER_FIELDS, Settings, flag_name
+from mlx_dataprep.records import Json, Manifest
+from mlx_dataprep.settings.fields import Role, coerce
+from mlx_dataprep.settings.merge import OPTION_FIELDS, TRAINER_FIELDS, Settings, flag_name, names_with
 from mlx_dataprep.settings.options import Options
 from mlx_dataprep.sources.files import suffix
 
 _DEFAULTS = Options()
 _SIZES = ("valid_size", "test_size")
-_SHAPING = ("turns", "tool_arguments", "system", "remove", "order", "data_seed", "near_duplicates", "group_by", *_SIZES)
-_READING = ("type", *READING)
+# These act on whatever rows they find, so they stay on: a row may be too long, or faulty, for another model.
+_APPLIED_AGAIN = ("overflow", "truncate", "fix", "drop", "splits_from")
+_APPLIED_ONCE = tuple(name for name in names_with(Role.ROWS | Role.SELECTION) if name not in _APPLIED_AGAIN)
 
 
-def inherit(settings: Settings, manifest: Json, folder: Path) -> tuple[Settings, list[str]]:
+def inherit(settings: Settings, manifest: Manifest, folder: Path) -> tuple[Settings, list[str]]:
     """The settings to check the copy in `folder` with, and notes for the user. A missing model's note comes last."""
     notes = []
     if settings.mask_derived_from and not (manifest.get("settings") or {}).get("train_on"):
         notes.append(_mask_note(settings, folder))
     settings = settings.without_derived_mask()
-    done = {name: stored_value(recorded_policies(manifest), name, folder) for name in _SHAPING}
+    done = {name: stored_value(recorded_policies(manifest), name, folder) for name in _APPLIED_ONCE}
     for reason in _refusals(settings, done, manifest):
         raise UsageError(f"{reason} Remove it, or name the sources of {folder} in its place.")
     values = _token_defaults(settings, manifest, folder, notes) | _without_repeats(settings, done, manifest)
@@ -60,7 +60,7 @@ def keep_recorded_mask(settings: Settings) -> tuple[Settings, list[str]]:
     return settings, []
 
 
-def settings_that_made(manifest: Json, folder: Path, given: Settings, paths: list[str]) -> Settings:
+def settings_that_made(manifest: Manifest, folder: Path, given: Settings, paths: list[str]) -> Settings:
     """The settings to read `paths` as a copy's sources were, as far as the manifest records them. Those `given` win.
 
     A recipe is taken as complete but for the model, so that a key which was removed from it shows as a change.
@@ -93,7 +93,7 @@ def _mask_note(settings: Settings, folder: Path) -> str:
     )
 
 
-def recorded_policies(manifest: Json) -> Json:
+def recorded_policies(manifest: Manifest) -> Json:
     """The manifest's policies, with the sizes and --group-by of its split among them."""
     policies = manifest.get("policies") or {}
     split = policies.get("split")
@@ -109,7 +109,7 @@ def stored_value(section: Json, name: str, folder: Path) -> Any:
         raise SourceError(f"In the manifest of {folder}, {name} {error}. Freeze the data again.") from None
 
 
-def model_defaults(settings: Settings, manifest: Json, folder: Path, notes: list[str]) -> Json:
+def model_defaults(settings: Settings, manifest: Manifest, folder: Path, notes: list[str]) -> Json:
     """The copy's model and commit, where the user names none."""
     stored, values = manifest.get("model") or {}, {}
     if "model" not in settings.given and stored:
@@ -124,8 +124,8 @@ def model_defaults(settings: Settings, manifest: Json, folder: Path, notes: list
     return values
 
 
-def _token_defaults(settings: Settings, manifest: Json, folder: Path, notes: list[str]) -> Json:
-    stored = {name: stored_value(manifest.get("settings") or {}, name, folder) for name in TOKEN_SETTINGS}
+def _token_defaults(settings: Settings, manifest: Manifest, folder: Path, notes: list[str]) -> Json:
+    stored = {name: stored_value(manifest.get("settings") or {}, name, folder) for name in names_with(Role.TOKENS)}
     values = {name: value for name, value in stored.items() if name not in settings.given}
     # A flag for the stock mask replaces an inherited exact one, unless the copy was frozen with both.
     if "mask_prompt" in settings.flags and values.get("train_on"):
@@ -133,7 +133,7 @@ def _token_defaults(settings: Settings, manifest: Json, folder: Path, notes: lis
         if masks != stored["mask_prompt"] or not (masks or values["train_on"] == "all"):
             values["train_on"] = None
             values.pop("template_arg", None)
-    for name in TOKEN_SETTINGS:
+    for name in names_with(Role.TOKENS):
         if manifest.get("model") and (value := values.get(name, settings.value(name))) != stored[name]:
             was, now = setting_text(stored[name]), setting_text(value)
             notes.append(f"{folder} was frozen with {flag_name(name)} {was}; checking afresh for {now}.")
@@ -153,7 +153,7 @@ def _splits_again(settings: Settings, done: Json) -> bool:
     return any(settings.value(name) and settings.value(name) != done[name] for name in _SIZES)
 
 
-def _refusals(settings: Settings, done: Json, manifest: Json) -> Iterator[str]:
+def _refusals(settings: Settings, done: Json, manifest: Manifest) -> Iterator[str]:
     """Why a setting cannot be applied to the copy's rows."""
     options = settings.options
     changed = {name for name in settings.given.intersection(done) if settings.value(name) != done[name]}
@@ -162,6 +162,8 @@ def _refusals(settings: Settings, done: Json, manifest: Json) -> Iterator[str]:
         value = setting_text(settings.value(name))
         return f"{name}: {value} in {settings.recipe}" if settings.origin(name) else f"{flag_name(name)} {value}"
 
+    if "max_rows" in changed and done["max_rows"] and (options.max_rows or 0) > done["max_rows"]:
+        yield f"{given('max_rows')} cannot be applied: the copy was made with --max-rows {done['max_rows']}."
     for name in ("turns", "order", "system", *_SIZES):
         # A recipe may spell out a default that a flag overrode when the copy was made.
         is_undoing = name == "system" or (name in settings.flags and settings.value(name) in ("keep", "file", 0))
@@ -171,8 +173,9 @@ def _refusals(settings: Settings, done: Json, manifest: Json) -> Iterator[str]:
     splits_again = _splits_again(settings, done) or options.splits_from
     repeats_split = any(settings.value(name) and name not in changed for name in _SIZES)
     is_split = any(done[name] for name in _SIZES)
-    if "group_by" in changed and is_split and not splits_again:
-        yield f"{given('group_by')} cannot be applied: the copy's splits are chosen already."
+    for name in ("group_by", "stratify"):
+        if name in changed and is_split and not (splits_again or options.resplit):
+            yield f"{given(name)} cannot be applied: the copy's splits are chosen already."
     if "data_seed" in changed and not _splits_again(settings, done):
         is_sampled = any(source.get("weight", 1) % 1 for source in manifest.get("sources") or ())
         if repeats_split or (options.order == done["order"] == "file" and (is_split or is_sampled)):
@@ -184,19 +187,19 @@ def _refusals(settings: Settings, done: Json, manifest: Json) -> Iterator[str]:
         yield "--drop duplicate cannot be applied: the copy repeats rows on purpose, for a source's weight."
 
 
-def _dropped_rules(manifest: Json) -> set[str]:
+def _dropped_rules(manifest: Manifest) -> set[str]:
     return set((manifest.get("waivers") or {}).get("drop") or ())
 
 
-def _without_repeats(settings: Settings, done: Json, manifest: Json) -> Json:
-    """Reset the settings that made the copy. --overflow stays, since rows may be too long for another model."""
+def _without_repeats(settings: Settings, done: Json, manifest: Manifest) -> Json:
+    """Reset the settings that made the copy."""
     options = settings.options
-    repeated = {name for name in _SHAPING if settings.value(name) == done[name]} - {"data_seed", "near_duplicates"}
+    repeated = {name for name in _APPLIED_ONCE if settings.value(name) == done[name]} - {"data_seed", "near_duplicates"}
     values = {name: getattr(_DEFAULTS, name) for name in repeated}
     values["remove"] = tuple(pattern for pattern in options.remove if pattern not in done["remove"])
     splits_again = _splits_again(settings, done)
     if splits_again or options.splits_from:
-        values.pop("group_by", None)
+        values = {name: value for name, value in values.items() if name not in ("group_by", "stratify", "resplit")}
     is_reshaped = values["remove"] or any(
         name not in repeated and settings.value(name) != getattr(_DEFAULTS, name) for name in ("turns", "system")
     )
@@ -215,15 +218,15 @@ def _without_repeats(settings: Settings, done: Json, manifest: Json) -> Json:
     return values
 
 
-def _source_types(manifest: Json) -> set[str]:
+def _source_types(manifest: Manifest) -> set[str]:
     """The types that the copy's sources were converted from."""
     return {name for source in manifest.get("sources") or () for name in (source.get("type") or "").split(", ") if name}
 
 
-def _reading(settings: Settings, manifest: Json, folder: Path, notes: list[str]) -> Json:
+def _reading(settings: Settings, manifest: Manifest, folder: Path, notes: list[str]) -> Json:
     """Reset the settings that describe the sources' format. As flags, --type and --map convert a native copy."""
-    values = {name: getattr(_DEFAULTS, name) for name in _READING}
-    if not (flags := [name for name in _READING if name in settings.flags]):
+    values = {name: getattr(_DEFAULTS, name) for name in names_with(Role.READING)}
+    if not (flags := [name for name in names_with(Role.READING) if name in settings.flags]):
         return values
     from mlx_dataprep.formats.registry import builtin_name
 

@@ -8,7 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mlx_dataprep.records import Json
+import msgspec
+
+from mlx_dataprep.records import FileEntry, Json, Manifest
 from mlx_dataprep.storage.hashing import file_sha256, json_sha256
 from mlx_dataprep.version import versions
 
@@ -31,10 +33,12 @@ def token_files(split: str) -> list[str]:
     return [f"{split}.{name}.npy" for name in ("ids", "trained", "bounds")]
 
 
-def describe(path: Path, rows: int | None = None, sha256: str | None = None) -> Json:
+def describe(path: Path, rows: int | None = None, sha256: str | None = None) -> FileEntry:
     """A file's entry under `files`."""
-    entry = {"sha256": sha256 or file_sha256(path), "bytes": path.stat().st_size}
-    return entry if rows is None else entry | {"rows": rows}
+    entry = FileEntry(sha256=sha256 or file_sha256(path), bytes=path.stat().st_size)
+    if rows is not None:
+        entry["rows"] = rows
+    return entry
 
 
 def identity(manifest: Mapping[str, Any]) -> str:
@@ -43,17 +47,18 @@ def identity(manifest: Mapping[str, Any]) -> str:
     return json_sha256([data, (manifest.get("model") or {}).get("files"), manifest.get("settings")])[:16]
 
 
-def seal(folder: Path, kind: str, body: Json, prefix: str = "") -> Json:
+def seal(folder: Path, kind: str, body: Json, prefix: str = "") -> Manifest:
     """Write the manifest for `body["files"]`. `prefix` starts its name in a folder shared with other outputs."""
     manifest = {"generator": _GENERATOR, "schema": SCHEMA, "kind": kind, "id": identity(body), **body}
     manifest["versions"] = versions()
     data = json.dumps(manifest, indent=2).encode() + b"\n"
+    written: Manifest = json.loads(data)
     (folder / f"{prefix}{MANIFEST}").write_bytes(data)
-    (folder / f"{prefix}{SUMS}").write_bytes(sums(manifest, data, prefix))
-    return json.loads(data)
+    (folder / f"{prefix}{SUMS}").write_bytes(sums(written, data, prefix))
+    return written
 
 
-def sums(manifest: Json, data: bytes, prefix: str = "") -> bytes:
+def sums(manifest: Manifest, data: bytes, prefix: str = "") -> bytes:
     """The content of SHA256SUMS. `data` is the manifest's own bytes."""
     hashes = {name: entry["sha256"] for name, entry in manifest["files"].items()}
     hashes[f"{prefix}{MANIFEST}"] = hashlib.sha256(data).hexdigest()
@@ -76,7 +81,8 @@ def is_sealed(folder: Path, prefix: str = "") -> bool:
     return bool(entry and (data is None or entry[1].decode() != hashlib.sha256(data).hexdigest()))
 
 
-def parse(data: bytes | None) -> Json:
+def parse(data: bytes | None) -> Manifest:
+    """Validate a manifest. Fields that this version does not know stay in it."""
     if data is None:
         raise BadManifest("is missing")
     try:
@@ -86,17 +92,15 @@ def parse(data: bytes | None) -> Json:
     match manifest:
         case {"schema": int(schema)} if schema > SCHEMA:
             raise BadManifest(f"has schema {schema}, which needs a newer mlx-dataprep")
-        case {"schema": 1, "kind": str(), "id": str(), "files": dict(files)} if _is_well_formed(manifest):
-            for name in files:
+        case {"schema": 1, "kind": str(), "id": str(), "files": dict(files)}:
+            try:
+                msgspec.convert(manifest, Manifest)
+            except msgspec.ValidationError as error:
+                raise BadManifest(f"has a missing or wrong field ({error})") from None
+            for name, entry in files.items():
                 if name in ("", ".", "..") or re.search(r"[/\\\n\0]", name):
                     raise BadManifest(f"names {name!r}, which is not a file in its folder")
+                if not re.fullmatch("[0-9a-f]{64}", entry["sha256"]):
+                    raise BadManifest(f"has no SHA-256 for {name!r}")
             return manifest
     raise BadManifest("lacks fields that every manifest has")
-
-
-def _is_well_formed(manifest: Json) -> bool:
-    entries = manifest["files"].values()
-    sections = [manifest.get(key) or {} for key in ("model", "settings", "policies", "waivers", "changes", "reading")]
-    return all(isinstance(section, dict) for section in (*sections, *entries)) and all(
-        re.fullmatch("[0-9a-f]{64}", str(entry.get("sha256"))) and "bytes" in entry for entry in entries
-    )

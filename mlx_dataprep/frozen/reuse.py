@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mlx_dataprep.errors import ModelError
 from mlx_dataprep.model.files import ModelFiles
-from mlx_dataprep.records import Json
+from mlx_dataprep.records import Manifest, ModelEntry
 from mlx_dataprep.storage.cache import cache_home
 from mlx_dataprep.storage.hashing import json_sha256
 
@@ -21,7 +21,7 @@ def fingerprint_of(model: ModelFiles) -> str | None:
     return None if model.revision else model.identity
 
 
-def is_same_model(stored: Json | None, other: Json | None) -> bool:
+def is_same_model(stored: ModelEntry | None, other: ModelEntry | None) -> bool:
     """Compare two `model` sections of a manifest: their tokenizers, and their commits or weights."""
     if not stored or not other:
         return not stored and not other
@@ -35,21 +35,23 @@ def is_same_model(stored: Json | None, other: Json | None) -> bool:
     return Path(str(stored.get("id"))).name == Path(str(other.get("id"))).name
 
 
-def is_frozen_for(manifest: Json, model: ModelFiles | None) -> bool:
+def is_frozen_for(manifest: Manifest, model: ModelFiles | None) -> bool:
     if model is None:
         return not manifest.get("model")
-    described = {"id": stored_name(model), "revision": model.revision, "files": model.hashes}
-    return is_same_model(manifest.get("model"), described | {"fingerprint": fingerprint_of(model)})
+    described = ModelEntry(
+        id=stored_name(model), revision=model.revision, files=model.hashes, fingerprint=fingerprint_of(model)
+    )
+    return is_same_model(manifest.get("model"), described)
 
 
-def model_label(model: Json | None) -> str:
+def model_label(model: ModelEntry | None) -> str:
     """A manifest's model for a message: its name, and its commit or fingerprint."""
     if not model:
         return "no model"
     return f"{model.get('id')} ({str(model.get('revision') or '')[:12] or model.get('fingerprint') or 'local'})"
 
 
-def model_notes(manifest: Json, model: ModelFiles | None, folder: Path) -> list[str]:
+def model_notes(manifest: Manifest, model: ModelFiles | None, folder: Path) -> list[str]:
     """Say so if the copy is being checked for another model than its own."""
     if not model or is_frozen_for(manifest, model):
         return []
@@ -59,11 +61,11 @@ def model_notes(manifest: Json, model: ModelFiles | None, folder: Path) -> list[
     return [f"{folder} was frozen {was}; checking afresh for {now}{changed}."]
 
 
-def _pointer(name: str, stored: Json) -> Path:
+def _pointer(name: str, stored: ModelEntry) -> Path:
     return cache_home() / "models" / json_sha256([stored.get("fingerprint") or name, stored.get("files")])
 
 
-def remember_local(model: ModelFiles | None, stored: Json | None = None) -> None:
+def remember_local(model: ModelFiles | None, stored: ModelEntry | None = None) -> None:
     """Note a local model's path on this machine, since the manifest's `stored` section holds no absolute path."""
     if model and not model.revision:
         with suppress(OSError):
@@ -72,7 +74,7 @@ def remember_local(model: ModelFiles | None, stored: Json | None = None) -> None
             pointer.write_bytes(os.fsencode(model.folder))
 
 
-def local_folder(stored: Json) -> str | None:
+def local_folder(stored: ModelEntry) -> str | None:
     """Find the local model that a manifest describes. With a fingerprint, only a folder with those weights counts."""
     names = [str(stored.get("id"))]
     with suppress(OSError):

@@ -10,7 +10,7 @@ from mlx_dataprep.errors import SourceError
 from mlx_dataprep.findings import Fault, Finding
 from mlx_dataprep.frozen.manifest import MANIFEST, SUMS, BadManifest, identity, is_sealed, parse, read_small, sums
 from mlx_dataprep.judging.policy import RulePolicy
-from mlx_dataprep.records import FrozenCopy, Json
+from mlx_dataprep.records import FrozenCopy, Manifest
 from mlx_dataprep.storage.atomic import contents
 from mlx_dataprep.storage.hashing import file_sha256
 
@@ -19,7 +19,7 @@ from mlx_dataprep.storage.hashing import file_sha256
 class Verification:
     path: Path
     problems: list[Finding]
-    manifest: Json = field(default_factory=dict, repr=False)
+    manifest: Manifest = field(default_factory=lambda: Manifest(), repr=False)
     manifest_sha256: str = ""
 
     @property
@@ -60,7 +60,7 @@ def verify(folder: Path, prefix: str = "") -> Verification:
     return Verification(folder, list(map(RulePolicy().finding, faults)), manifest, hashlib.sha256(data).hexdigest())
 
 
-def _seal_faults(folder: Path, prefix: str, manifest: Json, data: bytes) -> Iterator[Fault]:
+def _seal_faults(folder: Path, prefix: str, manifest: Manifest, data: bytes) -> Iterator[Fault]:
     listed, name = read_small(folder / f"{prefix}{SUMS}"), str(folder / f"{prefix}{MANIFEST}")
     if listed is None:
         yield Fault("missing-file", "The list of hashes is missing.", file=str(folder / f"{prefix}{SUMS}"))
@@ -70,7 +70,7 @@ def _seal_faults(folder: Path, prefix: str, manifest: Json, data: bytes) -> Iter
         yield Fault("invalid-manifest", "Its id does not match its content, so it was edited.", file=name)
 
 
-def _file_faults(folder: Path, manifest: Json) -> Iterator[Fault]:
+def _file_faults(folder: Path, manifest: Manifest) -> Iterator[Fault]:
     for name, entry in manifest["files"].items():
         path = folder / name
         if path.is_symlink():

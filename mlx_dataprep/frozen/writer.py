@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 
@@ -13,53 +14,56 @@ from mlx_dataprep.frozen.reuse import fingerprint_of, is_same_model, stored_name
 from mlx_dataprep.frozen.split_files import portable_names, write_splits
 from mlx_dataprep.frozen.verify import Verification, verify
 from mlx_dataprep.progress import Progress
-from mlx_dataprep.records import Json
-from mlx_dataprep.settings.merge import Settings
+from mlx_dataprep.records import Json, Manifest, ModelEntry, SourceEntry
+from mlx_dataprep.settings.fields import Role
+from mlx_dataprep.settings.merge import Settings, names_with
 from mlx_dataprep.settings.options import Options
 from mlx_dataprep.storage.atomic import contents, draft_folder, occupied, publish, refuse_inputs
 from mlx_dataprep.storage.hashing import json_sha256
 from mlx_dataprep.storage.paths import expand_home
 
 DEFAULT_HOME = Path("frozen")
-TOKEN_SETTINGS = (
-    *("max_seq_length", "mask_prompt", "train_on", "template_arg"),
-    *("prompt_feature", "completion_feature", "chat_feature", "text_feature"),
-)
-POLICIES = ("overflow", "turns", "tool_arguments", "order", "data_seed", "near_duplicates")
-READING = ("map", "encoding", "sheet")
 SPLIT_POLICIES = ("valid_size", "test_size", "group_by")
-# Left out while unset, so that ids and manifests stay equal to those of releases without these settings.
-_ONLY_WHEN_SET = ("template_arg", "system", "remove", "splits_from", "fix", "deny")
+_WAIVERS = ("allow", "drop", "fix", "deny")
+# Every other setting is left out while it has its default, so that a new setting changes no id and no manifest.
+_ALWAYS_RECORDED = {
+    *("max_seq_length", "mask_prompt", "train_on", "prompt_feature", "completion_feature", "chat_feature"),
+    *("text_feature", "overflow", "turns", "tool_arguments", "order", "data_seed", "near_duplicates", "allow", "drop"),
+}
 
 
 def token_settings(settings: Settings) -> Json:
-    return _recorded({name: settings.value(name) for name in TOKEN_SETTINGS})
+    return _recorded(settings, names_with(Role.TOKENS))
 
 
-def _recorded(values: Json) -> Json:
-    """The values as the manifest stores them."""
+def _recorded(settings: Settings, names: Iterable[str]) -> Json:
+    """The settings as the manifest stores them."""
+    defaults, values = Settings(), {name: settings.value(name) for name in names}
     return {
         name: list(value) if isinstance(value, tuple) else value
         for name, value in values.items()
-        if value or name not in _ONLY_WHEN_SET
+        if name in _ALWAYS_RECORDED or value != defaults.value(name)
     }
 
 
 def describe_policies(settings: Settings) -> Json:
-    options = settings.options
-    policies = {name: settings.value(name) for name in POLICIES} | {"split": describe_split(settings)}
-    # The earlier copy is named by its id, since a path would differ from machine to machine.
-    source = options.splits_from and parse(read_small(Path(options.splits_from, MANIFEST)))["id"]
-    return _recorded(policies | {"system": options.system, "remove": options.remove, "splits_from": source})
+    names = [name for name in names_with(Role.ROWS | Role.SELECTION) if name not in (*_WAIVERS, *SPLIT_POLICIES)]
+    policies = _recorded(settings, names) | {"split": describe_split(settings)}
+    if folder := settings.options.splits_from:  # named by its id, since a path would differ from machine to machine
+        policies["splits_from"] = parse(read_small(Path(folder, MANIFEST)))["id"]
+    return policies
 
 
-def describe_model(tokenizers: Tokenizers | None) -> Json | None:
+def describe_model(tokenizers: Tokenizers | None) -> ModelEntry | None:
     if tokenizers is None:
         return None
-    return asdict(tokenizers.model_info) | {"id": stored_name(tokenizers.files), "files": tokenizers.files.hashes}
+    info, files = tokenizers.model_info, tokenizers.files
+    return ModelEntry(
+        id=stored_name(files), revision=info.revision, template_sha256=info.template_sha256, files=files.hashes
+    )
 
 
-def describe_sources(checked: Checked) -> list[Json]:
+def describe_sources(checked: Checked) -> list[SourceEntry]:
     names = iter(portable_names(checked.table))
     return [
         {
@@ -83,7 +87,7 @@ def describe_split(settings: Settings) -> Json | None:
     return {"method": METHOD} | {name: settings.value(name) for name in (*SPLIT_POLICIES, "data_seed")}
 
 
-def describe_settings(checked: Checked, earlier: Json) -> Json:
+def describe_settings(checked: Checked, earlier: Manifest) -> Manifest:
     """The manifest's `model`, `settings`, `policies` and `waivers`.
 
     `earlier` is the manifest of the folder that the data came from, if any. Its record carries over.
@@ -91,18 +95,20 @@ def describe_settings(checked: Checked, earlier: Json) -> Json:
     settings, model = checked.settings, describe_model(checked.tokenizers)
     if model and checked.model and (fingerprint := fingerprint_of(checked.model)):
         model["fingerprint"] = fingerprint
-    rules = {name: sorted(set(settings.value(name))) for name in ("allow", "drop", "fix", "deny")}
-    policies, waivers = describe_policies(settings), _recorded({"strict": settings.options.strict, **rules})
+    rules = {name: sorted(set(value)) for name, value in _recorded(settings, _WAIVERS).items()}
+    policies, waivers = describe_policies(settings), {"strict": settings.options.strict, **rules}
     _carry_over(earlier, policies, waivers)
     return {"model": model, "settings": token_settings(settings), "policies": policies, "waivers": waivers}
 
 
-def _body(checked: Checked, earlier: Json) -> Json:
+def _body(checked: Checked, earlier: Manifest) -> Json:
     report, described = checked.report, describe_settings(checked, earlier)
     splits = {name: asdict(split) for name, split in report.splits.items()}
     for split in splits.values():
         split.pop("lengths")
-    reading = {name: value for name in READING if (value := checked.settings.value(name))}
+    reading = {
+        name: value for name in names_with(Role.READING) if name != "type" and (value := checked.settings.value(name))
+    }
     return {
         "sources": describe_sources(checked),
         **({"reading": reading} if reading else {}),
@@ -116,22 +122,23 @@ def _body(checked: Checked, earlier: Json) -> Json:
     }
 
 
-def _carry_over(earlier: Json, policies: Json, waivers: Json) -> None:
+def _carry_over(earlier: Manifest, policies: Json, waivers: Json) -> None:
     """Add what was done to the rows before to the new record, since they still show it."""
     before, earlier_waivers = earlier.get("policies") or {}, earlier.get("waivers") or {}
     is_reordered = policies["order"] != "file"
     if not policies["near_duplicates"] and before.get("near_duplicates"):
         waivers["drop"] = sorted({*waivers["drop"], *{"near-duplicate"}.intersection(earlier_waivers.get("drop", ()))})
     for name, value in before.items():
+        default = getattr(Options(), name, None)
         if name == "remove":
             policies[name] = [*value, *policies.get(name, ())]
-        elif policies.get(name) == getattr(Options(), name, None) and not (name == "data_seed" and is_reordered):
+        elif policies.get(name, default) == default and not (name == "data_seed" and is_reordered):
             policies[name] = value
     if fixes := earlier_waivers.get("fix"):
         waivers["fix"] = sorted({*fixes, *waivers.get("fix", ())})
 
 
-def write_copy(checked: Checked, earlier: Json, progress: Progress) -> Verification:
+def write_copy(checked: Checked, earlier: Manifest, progress: Progress) -> Verification:
     """Write the copy and verify it. If the same copy is there already, verify that one instead."""
     out = checked.settings.options.out
     body = _body(checked, earlier)
@@ -156,8 +163,8 @@ def write_copy(checked: Checked, earlier: Json, progress: Progress) -> Verificat
     raise occupied(places[-1])
 
 
-def _is_same(stored: Json, new: Json) -> bool:
+def _is_same(stored: Manifest, new: Manifest) -> bool:
     """Whether two manifests describe one copy. Versions and the wording of rejected.jsonl may differ."""
     return is_same_model(stored.get("model"), new["model"]) and all(
-        stored.get(key) == new[key] for key in ("kind", "id", "sources", "policies", "waivers", "dropped")
+        stored.get(key) == new.get(key) for key in ("kind", "id", "sources", "policies", "waivers", "dropped")
     )

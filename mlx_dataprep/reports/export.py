@@ -10,7 +10,7 @@ from mlx_dataprep.findings import plural
 from mlx_dataprep.frozen.manifest import REJECTED
 from mlx_dataprep.judging.policy import RulePolicy
 from mlx_dataprep.model.engine import Engine
-from mlx_dataprep.records import Json
+from mlx_dataprep.records import Manifest
 from mlx_dataprep.reports import outline
 from mlx_dataprep.reports.preview import preview_lines
 from mlx_dataprep.reports.terminal import finding_blocks, grid_lines
@@ -37,7 +37,7 @@ def _notes(outcome: Outcome) -> Iterator[str]:
         yield f"Stored as JSON text: {', '.join(fields)}"
 
 
-def _grid(manifest: Json) -> outline.Grid:
+def _grid(manifest: Manifest) -> outline.Grid:
     splits = manifest["splits"]
     counts = [name for name in ("documents", "tokens", "trained") if all(s[name] is not None for s in splits.values())]
     grid = [["Split", *map(str.title, counts), ""]]
@@ -53,8 +53,8 @@ def _grid(manifest: Json) -> outline.Grid:
 def _closing(outcome: Outcome) -> Iterator[str]:
     manifest, path = outcome.manifest, str(outcome.place)
     details = [manifest["format"]]
-    if manifest["dtype"]:
-        details.append(f"{manifest['dtype']} ids from {manifest['model']['id']}")
+    if manifest["dtype"] and (model := manifest["model"]):
+        details.append(f"{manifest['dtype']} ids from {model['id']}")
     if train_on := manifest["settings"]["train_on"]:
         details.append(f"--train-on {train_on}")
     yield f"Wrote {path}: {', '.join(details)}."
