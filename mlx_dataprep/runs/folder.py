@@ -10,24 +10,21 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import NamedTuple
 
-import msgspec
-
-from mlx_dataprep.errors import SourceError, first_line
+from mlx_dataprep.errors import SourceError
 from mlx_dataprep.preflight.weights import ADAPTER, ADAPTER_CONFIG, checkpoints, has_adapter
 from mlx_dataprep.records import Json
+from mlx_dataprep.runs.record import RECORD, SCHEMA, Fit, Outcome, Record, as_json, read_record, write_record
 from mlx_dataprep.runs.state import Best, State, read_state
-from mlx_dataprep.settings.options import Options
 from mlx_dataprep.storage.atomic import atomic_file, writing
 from mlx_dataprep.storage.hashing import file_sha256
 
-Outcome = Literal["running", "finished", "non-finite", "failed", "interrupted"]
+__all__ = ["RECORD", "Fit", "Outcome", "Record", "as_json"]  # until their users import them from runs.record
 
-SCHEMA = 1
-RECORD = "run.json"
 METRICS = "metrics.jsonl"
 LOG = "train.log"
+REFERENCE = "reference.safetensors"  # a copy of the adapter that a preference run is measured against
 _PENDING = "next."
 
 
@@ -45,68 +42,6 @@ class SavedState(NamedTuple):
     state: State
     path: Path
     weights: Path
-
-
-class Fit(msgspec.Struct):
-    """The settings that --fit changed, before and after."""
-
-    given: Json
-    chosen: Json
-
-
-class _ReadSettings(msgspec.Struct, kw_only=True):
-    """The settings that are read back from a record."""
-
-    model: str
-    data: str | None = None
-    iters: int
-    trust_remote_code: bool
-    lora_parameters: dict[str, Any]
-    dataprep: dict[str, Any]
-
-
-class Record(msgspec.Struct, kw_only=True):
-    """`run.json`. It holds no training data."""
-
-    schema: int = SCHEMA
-    outcome: Outcome = "running"
-    message: str = ""
-    started: str = ""
-    ended: str | None = None
-    frozen_id: str
-    manifest_sha256: str
-    model: dict[str, str | None]
-    settings: dict[str, Any]
-    shaping: dict[str, Any] = {}  # the options that changed the frozen copy's rows, perhaps in an earlier `freeze`
-    versions: dict[str, str | None] = {}
-    ranks: int = 1
-    resumed_from: int | None = None
-    saved_iteration: int | None = None  # the iteration that adapters.safetensors holds
-    last_iteration: int | None = None  # that of the newest weights, from which --resume continues
-    best: Best | None = None
-    keep_best: bool = False  # adapters.safetensors holds `best`, once there is one
-    stopped_early: bool = False
-    loss: Literal["lean", "full"] = "full"
-    fit: Fit | None = None
-    peak_bytes: int | None = None
-    test_loss: float | None = None
-    trial: dict[str, int | float] | None = None
-    pid: int | None = None
-    pid_started: float | None = None
-
-    @property
-    def template_arguments(self) -> Json:
-        return Options(template_arg=tuple(self.settings["dataprep"].get("template_arg") or ())).template_arguments
-
-    def is_alive(self) -> bool:
-        """Whether the supervising process still runs. Process ids are reused, so its start time must match too."""
-        import psutil
-
-        with suppress(psutil.Error, ValueError, OverflowError):
-            if self.pid and self.pid_started:
-                process = psutil.Process(self.pid)
-                return process.status() != psutil.STATUS_ZOMBIE and abs(process.create_time() - self.pid_started) < 5
-        return False
 
 
 @dataclass(frozen=True)
@@ -172,7 +107,7 @@ class RunFolder:
         kept = [] if start is None else [line for line in self.metrics() if line["iteration"] <= start]
         with atomic_file(self.path / (prefix + METRICS)) as draft:
             draft.write_text("".join(json.dumps(line) + "\n" for line in kept))
-        _write_record(self.path / (prefix + RECORD), record)
+        write_record(self.path / (prefix + RECORD), record)
 
     def rewind(self, iteration: int, weights: Path, best: Best | None) -> None:
         """Make the weights that a resume starts from both a checkpoint and the adapter, but keep an older best."""
@@ -204,10 +139,10 @@ class RunFolder:
         """Write the final record, and delete the drafts of a trainer that was killed while it saved."""
         for draft in (*self.path.glob(f".*{ADAPTER}.*"), *self.path.glob(".resume-*.state.*")):
             draft.unlink(missing_ok=True)
-        _write_record(self._latest(RECORD), record)
+        write_record(self._latest(RECORD), record)
 
     def latest_record(self) -> Record | None:
-        return _read_record(self._latest(RECORD))
+        return read_record(self._latest(RECORD))
 
     def current_record(self) -> Record:
         """The latest record, brought up to date if its run is still going or was killed."""
@@ -242,7 +177,7 @@ class RunFolder:
 
     def adapter_record(self) -> Record | None:
         """The record of the run whose weights are here."""
-        return _read_record(self.path / RECORD)
+        return read_record(self.path / RECORD)
 
     def add_metrics(self, values: Json) -> None:
         """Append a line to the metrics. JSON has no NaN or infinity, so they become null."""
@@ -287,30 +222,3 @@ class RunFolder:
 def losses(metrics: list[Json], name: str) -> list[tuple[int, float]]:
     """The finite values of the loss `name`, each with its iteration."""
     return [(line["iteration"], line[name]) for line in metrics if isinstance(line.get(name), int | float)]
-
-
-def _write_record(path: Path, record: Record) -> None:
-    with atomic_file(path) as draft:
-        draft.write_text(json.dumps(as_json(record), indent=2) + "\n")
-
-
-def as_json(record: Record) -> Json:
-    """The record as JSON values. An infinite setting becomes text."""
-    return json.loads(json.dumps(msgspec.to_builtins(record)), parse_constant=str)
-
-
-def _read_record(path: Path) -> Record | None:
-    try:
-        content = json.loads(path.read_bytes())
-        if isinstance(content, dict) and content.get("schema", SCHEMA) > SCHEMA:
-            raise SourceError(f"{path} was written by a newer mlx-dataprep. Upgrade this one.")
-        record = msgspec.convert(content, Record)
-        msgspec.convert(record.settings, _ReadSettings)
-        msgspec.convert(
-            [record.started, record.ended or record.started], list[Annotated[datetime, msgspec.Meta(tz=True)]]
-        )
-        return record
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except (ValueError, TypeError, RecursionError, msgspec.ValidationError) as error:
-        raise SourceError(f"{path} is no record of a run: {first_line(error)}. Restore it, or train afresh.") from None
