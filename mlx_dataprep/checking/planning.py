@@ -10,7 +10,7 @@ from mlx_dataprep.checking.hash_index import Rows, distinct
 from mlx_dataprep.checking.inputs import ResolvedData
 from mlx_dataprep.checking.row_table import RowTable
 from mlx_dataprep.checking.selection import Selection, shape_of
-from mlx_dataprep.findings import Fault, plural
+from mlx_dataprep.findings import Fault, Remedy, plural
 from mlx_dataprep.preflight.batches import trainer_order
 from mlx_dataprep.preflight.plan import Plan
 from mlx_dataprep.preflight.trainer_settings import epoch_faults, setting_faults, uses_epochs, validation_faults
@@ -128,8 +128,9 @@ def _row_faults(work: "Workload", table: RowTable, rows: Rows) -> Iterator[Fault
         long = rows[table["tokens"][rows] > budget]
         message = f"--batch-tokens {budget:,} is too small for {plural(len(long), 'row')}."
         message += f" The longest has {work.longest:,} tokens{' after truncation' * (work.longest == limit)}."
-        hint = f"Use --batch-tokens {work.longest}, or --max-seq-length {budget} with --overflow drop."
-        yield Fault("invalid-setting", message, hint).at(*table.place(long[0]))
+        hint = f"Use {{}}, or --max-seq-length {budget} with --overflow drop."
+        fault = Fault("invalid-setting", message).offering(Remedy.safe(batch_tokens=work.longest), hint=hint)
+        yield fault.at(*table.place(long[0]))
     size = work.blueprint.embedding_rows
     if size and len(beyond := rows[table["max_id"][rows] >= size]):
         message = (

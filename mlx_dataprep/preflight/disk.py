@@ -3,9 +3,10 @@
 import os
 import shutil
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 
-from mlx_dataprep.findings import Fault, size_text
+from mlx_dataprep.findings import Fault, Remedy, size_text
 from mlx_dataprep.model.files import ModelFiles, has_weights
 from mlx_dataprep.preflight.weights import ADAPTER, ADAPTER_CONFIG, checkpoints, has_adapter, weight_files
 from mlx_dataprep.preflight.workload import Workload
@@ -29,8 +30,10 @@ def adapter_faults(settings: Settings, *, launching: bool) -> Iterator[Fault]:
         yield Fault("invalid-setting", message, "Choose another --adapter-path.", soft=not launching)
     elif not (options.resume or options.overwrite or trainer.resume_adapter_file) and has_adapter(folder):
         message = f"{folder} already holds an adapter, which training would overwrite."
-        hint = "Choose another --adapter-path, continue with --resume, or replace it with --overwrite."
-        yield Fault("adapter-exists", message, hint, soft=not launching)
+        names = (f"{trainer.adapter_path.rstrip('/')}-{number}" for number in count(2))
+        elsewhere = Remedy.safe(adapter_path=next(name for name in names if not os.path.lexists(name)))
+        hint = "Use {}, continue with --resume, or replace it with --overwrite."
+        yield Fault("adapter-exists", message, soft=not launching).offering(elsewhere, hint=hint)
 
 
 def disk_faults(work: Workload, *, frozen_bytes: int, launching: bool) -> Iterator[Fault]:

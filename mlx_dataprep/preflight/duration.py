@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from mlx_dataprep.preflight.machine import chip_of
+from mlx_dataprep.preflight.plan import Plan
 from mlx_dataprep.preflight.workload import Workload
 
 # Published FP32 TFLOPS of each chip's GPU, with its fewest and its most cores. The M5's upper figures are four times
@@ -46,6 +47,13 @@ def duration(work: Workload) -> Duration:
     evaluated = _evaluated_positions(work) / (passes * batches.padded_tokens or 1)
     low, high = (seconds * (1 + cost * evaluated) for seconds, cost in zip((low, high), _EVALUATION_COST, strict=True))
     return Duration([max(math.floor(low), 1), max(math.ceil(high), 1)], source)
+
+
+def scaled(plan: Plan, iterations: int) -> list[int] | None:
+    """The low and the high seconds of so many iterations of the planned run, such as all those of a sweep."""
+    if not (plan.seconds and plan.iters):
+        return None
+    return [max(round(seconds * iterations / plan.iters), 1) for seconds in plan.seconds]
 
 
 def _flops_per_pass(work: Workload) -> float | None:

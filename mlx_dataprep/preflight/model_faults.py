@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mlx_dataprep.errors import closest, first_line
-from mlx_dataprep.findings import Fault, plural, quoted
+from mlx_dataprep.findings import Fault, Remedy, plural, quoted
 from mlx_dataprep.model.files import WEIGHT_FILES, has_weights
 from mlx_dataprep.preflight.memory import Blueprint, Tuning
 from mlx_dataprep.preflight.trainer_settings import located
@@ -39,7 +39,8 @@ def model_faults(work: Workload, *, launching: bool) -> list[Fault]:
         faults += located(settings, "adapter_path", _tested_adapter_faults(work))
     if settings.options.train_on and settings.options.loss == "lean" and blueprint.no_lean:
         message = f"This model cannot take the lean loss: {blueprint.no_lean}."
-        faults.append(Fault("invalid-setting", message, "Use --loss full.", file=settings.origin("loss")))
+        fault = Fault("invalid-setting", message, file=settings.origin("loss"))
+        faults.append(fault.offering(Remedy.safe(loss="full")))
     return faults
 
 
@@ -89,7 +90,7 @@ def _layer_faults(settings: Settings, layers: int) -> Iterator[Fault]:
     if wanted > layers:
         default = "" if "num_layers" in settings.given else " by default"
         message = f"num_layers is {wanted:,}{default}, but the model has {plural(layers, 'layer')}."
-        yield Fault("invalid-setting", message, f"Use --num-layers {layers}, or -1 for all.")
+        yield Fault("invalid-setting", message).offering(Remedy.safe(num_layers=layers), hint="Use {}, or -1 for all.")
 
 
 def _key_faults(blueprint: Blueprint, tuning: Tuning) -> Iterator[Fault]:

@@ -24,6 +24,7 @@ class Plan:
     not_modelled: str | None  # why there is no peak
     advice: str  # a sentence on how to need less memory, given even when the run seems to fit
     distinct_shapes: int = 0  # each is compiled separately
+    trace_bytes: int = 0  # of the compiled steps, which the process keeps beside the arrays of `peak_bytes`
     loss: Literal["lean", "full"] = "full"
     loss_reason: str | None = None  # why --loss auto did not take the lean loss
     seconds: list[int] | None = None  # a low and a high guess

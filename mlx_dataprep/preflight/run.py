@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
-from mlx_dataprep.findings import Fault, plural
+from mlx_dataprep.findings import Fault, Remedy, plural
 from mlx_dataprep.model.files import ModelFiles
 from mlx_dataprep.preflight import fit
 from mlx_dataprep.preflight.batches import arrange, plan_batches
@@ -145,8 +145,12 @@ def _batch_faults(work: Workload) -> Iterator[Fault]:
     if spare := len(batches.left_over):
         message = f"{spare:,} of {len(keys):,} training rows fill no batch of {size:,}, so they are never trained."
         even = next((n for n in range(size - work.ranks, 0, -work.ranks) if len(keys) % n == 0), None)
-        hint = f"Add {plural(size - spare, 'row')}" + (f", or use --batch-size {even}." if even else ".")
-        yield Fault("rows-never-trained", message, hint)
+        fault, more = Fault("rows-never-trained", message), f"Add {plural(size - spare, 'row')}"
+        yield (
+            fault.offering(Remedy.safe(batch_size=even), hint=more + ", or use {}.")
+            if even
+            else fault.offering(hint=f"{more}.")
+        )
     if options.order != "length":
         order = arrange(lengths, keys, "length", size, options.data_seed)
         tight = plan_batches(lengths[order], keys[order], size, trainer.max_seq_length, work.ranks)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mlx_dataprep.errors import UsageError, closest
-from mlx_dataprep.findings import Fault, plural, quoted
+from mlx_dataprep.findings import Fault, Remedy, plural, quoted
 from mlx_dataprep.preflight.machine import stated_budget
 from mlx_dataprep.preflight.optimizer import optimizer_faults
 from mlx_dataprep.preflight.schedule import is_number, rate_faults, schedule_faults
@@ -15,7 +15,25 @@ from mlx_dataprep.settings.merge import Settings, flag_name
 REPORTERS = ("wandb", "swanlab")
 _MANY_EPOCHS = 10.5
 _LORA_DEFAULTS = {"rank": 8, "scale": 20.0, "dropout": 0.0}
-_LORA_NAMES = {"r": "rank", "lora_r": "rank", "lora_dropout": "dropout", "target_modules": "keys"}
+# What to write for the settings of PEFT's LoraConfig, and of the trainers that are built on it.
+_PEFT_NAMES = {
+    name: hint
+    for names, hint in {
+        "r lora_r lora_rank": "Use rank.",
+        "lora_dropout": "Use dropout.",
+        "num_layers lora_layers": "Use num_layers, at the top level.",
+        "layers_to_transform layers_pattern": "Use num_layers, at the top level. It counts from the last layer.",
+        "use_dora": "Use fine_tune_type: dora, at the top level.",
+        "use_rslora": "Remove it, and set scale to alpha / sqrt(rank).",
+        "exclude_modules": "Use keys, and list the modules to tune.",
+        "modules_to_save": "mlx-lm saves no whole module beside LoRA. To tune one with LoRA, list it under keys.",
+        "base_model_name_or_path": "Use model, at the top level.",
+        "bias task_type peft_type inference_mode init_lora_weights fan_in_fan_out rank_pattern alpha_pattern": (
+            "Remove it. It is PEFT's, and mlx-lm has no such setting."
+        ),
+    }.items()
+    for name in names.split()
+}
 
 
 def setting_faults(settings: Settings) -> list[Fault]:
@@ -68,13 +86,13 @@ def epoch_faults(settings: Settings, epochs: float) -> Iterator[Fault]:
     """Warn of a run of many passes, unless early stopping will end it in time."""
     if epochs > _MANY_EPOCHS and not settings.options.early_stop:
         name = "epochs" if uses_epochs(settings) else "iters"
-        message, hint = f"The run makes {epochs:,.0f} passes over the training rows", "Use --epochs 3"
+        message, hint = f"The run makes {epochs:,.0f} passes over the training rows", "Use {}"
         if name == "iters":
             default = "" if "iters" in settings.given else "the default of "
             message += f", with {default}{settings.trainer.iters:,} iterations"
             hint += " in place of --iters" * ("iters" in settings.flags)
         hint += ", or add --early-stop 3, which needs a valid split."
-        yield Fault("many-epochs", f"{message}.", hint, file=settings.origin(name))
+        yield Fault("many-epochs", f"{message}.", file=settings.origin(name)).offering(Remedy.safe(epochs=3), hint=hint)
 
 
 def validation_faults(settings: Settings, has_valid: bool, *, length_known: bool = False) -> list[Fault]:
@@ -85,15 +103,16 @@ def validation_faults(settings: Settings, has_valid: bool, *, length_known: bool
     name = "early_stop" if patience else "keep_best"
     flag = flag_name(name)
 
-    def fault(rule: str, message: str, hint: str) -> list[Fault]:
-        return [Fault(rule, f"{flag} {message}.", hint, file=settings.origin(name))]
+    def fault(rule: str, message: str, hint: str, *remedies: Remedy) -> list[Fault]:
+        return [Fault(rule, f"{flag} {message}.", file=settings.origin(name)).offering(*remedies, hint=hint)]
 
     if not trainer.trains:
         return fault("ignored-setting", "does nothing when the run only tests", "Add --train, or remove it.")
     if not has_valid:
-        return fault("invalid-setting", "needs a valid split", "Add --valid-size 0.1, or a valid.jsonl.")
+        return fault("invalid-setting", "needs a valid split", "Add {}, or a valid.jsonl.", Remedy.safe(valid_size=0.1))
     if trainer.val_batches == 0:
-        return fault("invalid-setting", "needs a validation loss, and val_batches is 0", "Use --val-batches -1.")
+        message = "needs a validation loss, and val_batches is 0"
+        return fault("invalid-setting", message, "Use {}.", Remedy.safe(val_batches=-1))
     if uses_epochs(settings) and not length_known:
         return []
     # The validation before the first step is only the baseline. The last one comes too late to stop anything.
@@ -102,9 +121,11 @@ def validation_faults(settings: Settings, has_valid: bool, *, length_known: bool
     if validations >= needed:
         return []
     effect = f"{patience} can never stop the run" if patience else "has nothing to choose from"
-    interval = trainer.iters // max(2 * needed, 10)
-    hint = f"Use --steps-per-eval {max(interval, 1)}." if trainer.iters > needed else "Train for longer."
-    return fault("ignored-setting", f"{effect}, with {plural(validations, 'validation')} after the baseline", hint)
+    message = f"{effect}, with {plural(validations, 'validation')} after the baseline"
+    if trainer.iters <= needed:
+        return fault("ignored-setting", message, "Train for longer.")
+    interval = max(trainer.iters // max(2 * needed, 10), 1)
+    return fault("ignored-setting", message, "Use {}.", Remedy.safe(steps_per_eval=interval))
 
 
 def lora_faults(settings: Settings) -> Iterator[Fault]:
@@ -139,12 +160,19 @@ def _is_names(value: object) -> bool:
 
 def _lora_hint(name: str, given: dict[str, Any]) -> str:
     if name in ("alpha", "lora_alpha"):
-        alpha, rank = given[name], given.get("rank", given.get("r"))
+        alpha, rank = (
+            given[name],
+            next((given[key] for key in ("rank", "r", "lora_r", "lora_rank") if key in given), None),
+        )
         known = is_number(alpha) and is_number(rank) and rank
         return f"Use scale, which is alpha / rank{f': scale: {alpha / rank:g}' if known else ''}."
-    if name in ("num_layers", "lora_layers"):
-        return "Use num_layers, at the top level."
-    right = _LORA_NAMES.get(name) or closest(name, [*_LORA_DEFAULTS, "keys"])
+    if name in ("target_modules", "lora_target_modules", "lora_target"):
+        if given[name] in ("all-linear", "all"):
+            return "Remove it. Without keys, mlx-lm tunes all the linear modules of a layer."
+        return "Use keys, with each module's path within a layer, such as self_attn.q_proj for q_proj."
+    if name in _PEFT_NAMES:
+        return _PEFT_NAMES[name]
+    right = closest(name, [*_LORA_DEFAULTS, "keys"])
     return f"Use {right}." if right else "Remove it. The settings there are rank, scale, dropout and keys."
 
 
@@ -152,7 +180,7 @@ def _rank_faults(settings: Settings) -> Iterator[Fault]:
     size, count = settings.trainer.batch_size, ranks(settings.options)
     if size % count and not settings.options.batch_tokens:
         message = f"A batch of {plural(size, 'row')} cannot be shared evenly among {count} hosts."
-        yield Fault("invalid-setting", message, f"Use --batch-size {size + -size % count}.")
+        yield Fault("invalid-setting", message).offering(Remedy.safe(batch_size=size + -size % count))
 
 
 def _exact_mask_faults(settings: Settings) -> Iterator[Fault]:
@@ -162,8 +190,9 @@ def _exact_mask_faults(settings: Settings) -> Iterator[Fault]:
         for name, is_set in (("loss", options.loss == "lean"), ("batch_tokens", options.batch_tokens)):
             if is_set:
                 message = f"{flag_name(name)} {settings.value(name)} needs an exact mask."
-                hint = "Add --train-on assistant, or --train-on all to train the prompts too."
-                yield Fault("invalid-setting", message, hint, file=settings.origin(name))
+                fault = Fault("invalid-setting", message, file=settings.origin(name))
+                hint = "Add {}, or --train-on all to train the prompts too."
+                yield fault.offering(Remedy.safe(train_on="assistant"), hint=hint)
     elif options.batch_tokens and "batch_size" in settings.given and settings.trainer.batch_size > 1:
         message = "batch_size is ignored, since --batch-tokens decides how many rows a batch has."
         yield Fault("ignored-setting", message, "Remove one of them.", file=settings.origin("batch_size"))
@@ -208,8 +237,8 @@ def _misleading_values(settings: Settings) -> Iterator[Fault]:
     """Values that the trainer accepts, and that do not do what they seem to say."""
     trainer = settings.trainer
     if trainer.num_layers == 0:
-        hint = "Use --num-layers -1 to tune them all, or a number above 0."
-        yield Fault("ignored-setting", "num_layers 0 tunes every layer.", hint, file=settings.origin("num_layers"))
+        fault = Fault("ignored-setting", "num_layers 0 tunes every layer.", file=settings.origin("num_layers"))
+        yield fault.offering(Remedy.safe(num_layers=-1), hint="Use {} to tune them all, or a number above 0.")
     if trainer.project_name and not reporters(settings):
         message, hint = "project_name does nothing without report_to.", "Add --report-to wandb, or remove it."
         yield Fault("ignored-setting", message, hint, file=settings.origin("project_name"))

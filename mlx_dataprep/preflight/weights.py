@@ -21,11 +21,16 @@ _MAX_HEADER_BYTES = 100 * 2**20
 
 @dataclass(frozen=True)
 class Stored:
-    """The weights as stored. A field is None where the files do not tell."""
+    """The weights as stored. A field is None or empty where the files do not tell."""
 
     dtype: str | None
     size: int | None
-    quantized: frozenset[str] | None  # the paths of the modules that have scales
+    names: list[str]
+
+    @property
+    def quantized(self) -> frozenset[str]:
+        """The paths of the modules that have scales."""
+        return frozenset(name.removesuffix(".scales") for name in self.names if name.endswith(".scales"))
 
 
 class Tensor(NamedTuple):
@@ -87,15 +92,11 @@ def stored_weights(model: ModelFiles) -> Stored:
                 elements[_FLOATS[dtype]] += prod(shape)
         if elements:
             size = sum(path.stat().st_size for path in files)
-            return Stored(elements.most_common(1)[0][0], size, _with_scales(list(tensors)))
-    return Stored(None, model.weight_bytes, _with_scales(_indexed_names(model.folder)))
+            return Stored(elements.most_common(1)[0][0], size, list(tensors))
+    return Stored(None, model.weight_bytes, _indexed_names(model.folder))
 
 
 def _indexed_names(folder: Path) -> list[str]:
     with suppress(OSError, ValueError, KeyError, TypeError):
         return list(json.loads((folder / "model.safetensors.index.json").read_bytes())["weight_map"])
     return []
-
-
-def _with_scales(names: list[str]) -> frozenset[str] | None:
-    return frozenset(name.removesuffix(".scales") for name in names if name.endswith(".scales")) or None

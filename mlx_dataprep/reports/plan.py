@@ -27,11 +27,11 @@ def plan_lines(plan: Plan) -> list[str]:
         lines.append(("Loss", f"full, not lean: {plan.loss_reason}"))
     lines += _memory(plan)
     if plan.seconds:
-        lines.append(("Time", f"{_time_range(*plan.seconds)} ({plan.seconds_source})"))
+        lines.append(("Time", f"{time_range(*plan.seconds)} ({plan.seconds_source})"))
     return [f"{label:<9}{text}" for label, text in lines]
 
 
-def _time_range(low: int, high: int) -> str:
+def time_range(low: int, high: int) -> str:
     """Both ends in the unit that suits the high one, to about two digits."""
     unit, size = next(pair for pair in (("hours", 3600), ("minutes", 60), ("seconds", 1)) if high > 2 * pair[1] - 2)
     first, last = (f"{n / size:,.0f}" if n >= 10 * size else f"{n / size:.2g}" for n in (low, high))

@@ -1,5 +1,6 @@
 """Faults in the settings, the plan and the machine. `settings` and `preflight` find them."""
 
+from mlx_dataprep.findings import Remedy
 from mlx_dataprep.rules.registry import Level, Reads, declare
 
 declare(
@@ -56,8 +57,8 @@ declare(
     Level.ERROR,
     finds="A run that needs more than the memory budget: by its lower bound, by 1.5 times, or even with --fit.",
     harm="It dies when the widest batch arrives.",
-    hint="Add --fit, or lower --max-seq-length.",
-    remedy={"fit": True},
+    hint="Add {}, or lower --max-seq-length.",
+    remedies=(Remedy.safe(fit=True),),
 )
 declare(
     "memory-tight",
@@ -81,8 +82,8 @@ declare(
     Level.WARNING,
     finds="A run of more than about ten passes over the training rows.",
     harm="The model memorises the rows and gets worse at everything else.",
-    hint="Set the length with --epochs 3, or add --early-stop 3.",
-    remedy={"epochs": 3},
+    hint="Set the length with {}, or add --early-stop 3.",
+    remedies=(Remedy.safe(epochs=3),),
 )
 declare(
     "rows-never-trained",
@@ -98,8 +99,8 @@ declare(
     Level.HARMLESS,
     finds="Batches that are largely padding.",
     harm="Padding costs as much time as text.",
-    hint="Use --order length.",
-    remedy={"order": "length"},
+    hint="Use {}.",
+    remedies=(Remedy.safe(order="length"),),
 )
 declare(
     "untested-version",

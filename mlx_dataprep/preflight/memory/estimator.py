@@ -2,12 +2,13 @@
 
 import gc
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from mlx_dataprep.errors import first_line
 from mlx_dataprep.model.files import ModelFiles
 from mlx_dataprep.preflight.memory.specs import Blueprint, Cost, Step, Tuning
 from mlx_dataprep.preflight.weights import weight_files
@@ -37,7 +38,9 @@ class Estimator:
 
             return describe(self.files, tuning)
 
-        blueprint: Blueprint = self._fetch(("blueprint", tuning), Blueprint, compute)
+        blueprint: Blueprint = self._fetch(
+            ("blueprint", tuning), Blueprint, compute, lambda reason: Blueprint(not_modelled=reason)
+        )
         return blueprint
 
     def cost(self, tuning: Tuning, step: Step) -> Cost | str:
@@ -48,7 +51,7 @@ class Estimator:
 
             return step_cost(self.files, tuning, step)
 
-        cost: Cost | str = self._fetch(("cost", tuning, step), Cost | str, compute)
+        cost: Cost | str = self._fetch(("cost", tuning, step), Cost | str, compute, str)
         return cost
 
     def loading_error(self) -> str:
@@ -59,12 +62,17 @@ class Estimator:
 
             return loading_error(self.files, self.trust_remote_code)
 
-        error: str = self._fetch("loading", str, compute)
+        error: str = self._fetch("loading", str, compute, lambda _: "")
         return error
 
-    def _fetch(self, question: object, kind: Any, compute: Any) -> Any:
+    def _fetch(self, question: object, kind: Any, compute: Any, without_answer: Callable[[str], object]) -> Any:
+        """The cached answer. If the installed mlx-lm lacks what the estimator uses, the run can still go ahead."""
         if (key := repr(question)) not in self._answers:
-            self._answers[key] = self.cache.fetch((question, self._identity), kind, _on_the_cpu()(compute))
+            try:
+                self._answers[key] = self.cache.fetch((question, self._identity), kind, _on_the_cpu()(compute))
+            except Exception as error:
+                reason = f"the installed mlx-lm or MLX differs from the tested one ({first_line(error, 120)})"
+                self._answers[key] = without_answer(reason)
         return self._answers[key]
 
     @cached_property
@@ -82,6 +90,7 @@ def _on_the_cpu() -> Iterator[None]:
     Also hide what a model's code prints, and pause the garbage collector, which is slow on a graph's many objects.
     """
     import mlx.core as mx
+    import mlx_lm  # noqa: F401 (its first import binds generation to the default device, so that must come first)
 
     device, collecting = mx.default_device(), gc.isenabled()
     mx.set_default_device(mx.cpu)

@@ -1,8 +1,10 @@
 """Builds the model that the trainer would tune, from `config.json` alone. MLX is lazy, so no weight is made."""
 
+import inspect
 import io
 import json
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -11,7 +13,7 @@ import mlx.optimizers as optimizers
 import numpy as np
 from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
-from mlx_lm.utils import _get_classes, load_config, load_model
+from mlx_lm.utils import load_config, load_model
 
 from mlx_dataprep.errors import first_line
 from mlx_dataprep.model.files import ModelFiles
@@ -21,7 +23,13 @@ from mlx_dataprep.preflight.memory.graph import export
 from mlx_dataprep.preflight.memory.specs import Blueprint, Tuning
 from mlx_dataprep.preflight.weights import Stored, stored_weights
 
+# From a config to the model's classes. The function is private, but it is the default of a public argument.
+_find_classes = inspect.signature(load_model).parameters["get_model_classes"].default
+if not callable(_find_classes):
+    raise ImportError("load_model names no function that finds a model's classes")
+
 _HALF = 2  # bytes in the smallest type that activations have
+_HEAD = "lm_head"
 _OPTIMIZERS = {"adam": "Adam", "adamw": "AdamW", "muon": "Muon", "sgd": "SGD", "adafactor": "Adafactor"}
 
 
@@ -102,22 +110,36 @@ def _describe(files: ModelFiles, tuning: Tuning) -> Blueprint:
 def build(files: ModelFiles) -> tuple[Any, int]:
     """Return the model with every weight frozen, and a lower bound on the weights' bytes."""
     config, stored = load_config(files.folder), stored_weights(files)
-    text = config.get("text_config") or {}
-    stated = (part.get(key) for part in (config, text) for key in ("dtype", "torch_dtype"))
+    stated = (part.get(key) for part in (config, _text_config(config)) for key in ("dtype", "torch_dtype"))
     dtype = stored.dtype or next((name for name in stated if name in ("float32", "float16", "bfloat16")), None)
-    model = _instance(files, config, stored, dtype or "bfloat16")
+    model = _as_loaded(files, config, stored, dtype or "bfloat16")
     if not stored.dtype and stored.size:
         # A converted model often keeps the original's type in its config, and old configs name none.
         share = stored.size / _size(model.parameters())
         if (dtype == "float32" and share < 0.95) or (dtype is None and share > 1.9):
-            model = _instance(files, config, stored, "float16" if dtype else "float32")
+            model = _as_loaded(files, config, stored, "float16" if dtype else "float32")
     size = _size(model.parameters())
     return model, min(size, stored.size or size)
 
 
-def _instance(files: ModelFiles, config: dict[str, Any], stored: Stored, dtype: str) -> Any:
+def _as_loaded(files: ModelFiles, config: dict[str, Any], stored: Stored, dtype: str) -> Any:
+    """The model with or without its output head. Some, such as Gemma 3, tie it on loading if the weights have none."""
+    instance = partial(_instance, files, config, stored, dtype)
+    if stored.names:
+        return instance(has_head=any(_HEAD in name.split(".") for name in stored.names))
+    if stored.size:
+        models = (instance(has_head=True), instance(has_head=False))
+        return min(models, key=lambda model: abs(_size(model.parameters()) - (stored.size or 0)))
+    return instance(has_head=any(part.get("tie_word_embeddings") is False for part in (config, _text_config(config))))
+
+
+def _instance(files: ModelFiles, config: dict[str, Any], stored: Stored, dtype: str, *, has_head: bool) -> Any:
     model_class, arguments_class = _classes(files, config)
     model = model_class(arguments_class.from_dict(config))
+    if not has_head:
+        names = [name for name, _ in tree_flatten(model.parameters())]
+        with suppress(Exception):  # most models have nothing to tie, and may miss their layers' weights here
+            model.sanitize({name: mx.zeros((1, 1)) for name in names if not {_HEAD, "layers"} & {*name.split(".")}})
     model.set_dtype(getattr(mx, dtype))
     if settings := config.get("quantization"):
         paths = {path for path, _ in model.named_modules()}
@@ -138,7 +160,7 @@ def _instance(files: ModelFiles, config: dict[str, Any], stored: Stored, dtype: 
 
 def _classes(files: ModelFiles, config: dict[str, Any]) -> tuple[Any, Any]:
     if config.get("model_file") is None:
-        return _get_classes(config)
+        return _find_classes(config=config)
     from importlib import util
 
     spec: Any = util.spec_from_file_location("custom_model", files.folder / config["model_file"])
@@ -199,6 +221,10 @@ def _lean_problem(model: Any) -> str | None:
     return None
 
 
+def _text_config(config: dict[str, Any]) -> dict[str, Any]:
+    return config.get("text_config") or {}
+
+
 def _size(tree: Any) -> int:
     return sum(array.nbytes for _, array in tree_flatten(tree))
 
@@ -219,7 +245,7 @@ def _module_names(model: Any) -> list[list[str]]:
 
 def _foreign_quantization(config: dict[str, Any]) -> str | None:
     """The method's name, if a tool other than MLX quantized the weights."""
-    foreign = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+    foreign = config.get("quantization_config") or _text_config(config).get("quantization_config")
     if config.get("quantization") or not isinstance(foreign, dict):
         return None
     return str(foreign.get("quant_method", "another tool"))[:40]
