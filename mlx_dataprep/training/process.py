@@ -6,12 +6,13 @@ import signal
 import subprocess
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO
 
 Echo = Callable[[bytes], None]
 GRACE_SECONDS = 5
+_TICK_SECONDS = 0.5
 _TAIL_BYTES = 2**14
 _ESCAPE = re.compile(rb"\x1b\[[0-?]*[ -/]*[@-~]")
 _UNFINISHED_ESCAPE = re.compile(rb"\x1b(\[[0-?]{0,40})?\Z")
@@ -41,31 +42,51 @@ def without_colour(echo: Echo) -> Echo:
     return plain
 
 
-def watch(command: list[str], echo: Echo, *, direct: bool, env: dict[str, str] | None = None) -> Exit:
-    """Run the command, and pass its output to `echo`. With `direct` its stdout is our stderr, a terminal."""
-    result, pipe = Exit(), subprocess.PIPE
+@contextmanager
+def process_group() -> Iterator[int]:
+    """A group for `Popen(process_group=...)`. Its processes are killed when the block ends, or when this one dies."""
+    with subprocess.Popen(_WATCHDOG, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0) as watchdog:
+        assert watchdog.stdout
+        watchdog.stdout.readline()  # its traps are set
+        yield watchdog.pid
+
+
+def watch(
+    command: list[str],
+    echo: Echo,
+    *,
+    direct: bool,
+    env: dict[str, str] | None = None,
+    tick: Callable[[], None] = lambda: None,
+) -> Exit:
+    """Run the command, pass its output to `echo`, and call `tick` while waiting.
+
+    With `direct` its stdout is our stderr, a terminal.
+    """
+    result = Exit()
     reading, writing = os.pipe()
-    with open(reading, "rb", buffering=0) as output:
+    with open(reading, "rb", buffering=0) as output, ExitStack() as afterwards:
         reader = threading.Thread(target=_drain, args=(output, echo, result), daemon=True)
-        with subprocess.Popen(_WATCHDOG, stdin=pipe, stdout=pipe, process_group=0) as watchdog:
-            assert watchdog.stdout
-            watchdog.stdout.readline()  # its traps are set
-            # The handlers come first: a script's `&` has us ignore SIGINT, and the command would inherit that.
-            with _forwarding(watchdog.pid, result):
-                with open(writing, "wb") as sink:
-                    # Its input stays open and silent: mlx.launch spins on a closed one.
-                    child = subprocess.Popen(
-                        command,
-                        stdin=pipe,
-                        stdout=2 if direct else sink,
-                        stderr=sink,
-                        process_group=watchdog.pid,
-                        env=os.environ | (env or {}),
-                    )
-                reader.start()
-                result.status = child.wait()
-        child.communicate()
-        reader.join(GRACE_SECONDS)
+        # The handlers come first: a script's `&` has us ignore SIGINT, and the command would inherit that.
+        with process_group() as group, _forwarding(group, result):
+            with open(writing, "wb") as sink:
+                # Its input stays open and silent: mlx.launch spins on a closed one.
+                child = subprocess.Popen(
+                    command,
+                    stdin=subprocess.PIPE,
+                    stdout=2 if direct else sink,
+                    stderr=sink,
+                    process_group=group,
+                    env=os.environ | (env or {}),
+                )
+            reader.start()
+            afterwards.callback(reader.join, GRACE_SECONDS)
+            afterwards.callback(child.communicate)
+            while child.poll() is None:
+                with suppress(subprocess.TimeoutExpired):
+                    child.wait(_TICK_SECONDS)
+                tick()
+            result.status = child.returncode
     return result
 
 
@@ -103,6 +124,8 @@ def _forwarding(group: int, result: Exit) -> Iterator[None]:
     handlers = {signal.SIGINT: interrupt, signal.SIGTERM: interrupt, signal.SIGTSTP: suspend}
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
         handlers[signal.SIGHUP] = interrupt
+    if threading.current_thread() is not threading.main_thread():  # only that one gets signals
+        handlers = {}
     before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
     try:
         yield
