@@ -3,12 +3,13 @@
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import chain
 
 from mlx_dataprep.checking.parsed_row import Flag, ParsedRow
 from mlx_dataprep.findings import Fault
-from mlx_dataprep.judging.measure import Measure
+from mlx_dataprep.judging.measure import Measure, SideFigures
 from mlx_dataprep.judging.row_figures import RowFigures, row_figures
+from mlx_dataprep.records import Kind
 from mlx_dataprep.rules.row_settings import RowSettings
 
 # `start` and `size` locate the line to write, in the block's bytes followed by its rewritten lines.
@@ -22,11 +23,12 @@ _PARSED = (
     "flags",
     "fixes",
     "keys",
+    "is_bad",  # 1 for a KTO row whose label is false
     *RowFigures._fields,
 )
 _MEASURED = ("tokens", "offset", "trained", "answer")
 # `max_id` is 0 unless the tokenizer has ids beyond the model's embedding.
-COLUMNS = (*_PARSED, *_MEASURED, "first_token", "max_id")
+COLUMNS = (*_PARSED, *_MEASURED, *SideFigures._fields, "first_token", "max_id")
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class BlockResult:
     faults: list[Fault]  # each distinct one once
     hits: bytes  # pairs of a row and an index into `faults`
     rewritten: bytes = b""
-    ids: bytes = b""  # under an exact mask, with each row's at its `first_token`
+    ids: bytes = b""  # under an exact mask, with each row's at its `first_token`; a pair's sides follow each other
     trained: bytes = b""
 
 
@@ -62,7 +64,9 @@ class Packer:
                 self._rewritten += row.data
             self._note(number, row.faults)
             keys, figures = len(row.example.record) if row.example else 0, row_figures(row.example, self._settings)
-            values.append((row.line, row.start, row.size, start, size, row.kind, row.flags, row.fixes, keys, *figures))
+            is_bad = bool(row.example and row.kind == Kind.KTO and not row.example.record["label"])
+            place = row.line, row.start, row.size, start, size
+            values.append((*place, row.kind, row.flags, row.fixes, keys, is_bad, *figures))
         if values:
             columns: dict[str, Sequence[int]] = dict(zip(_PARSED, zip(*values, strict=True), strict=True))
             self.add_columns(columns, b"".join([row.hashes for row in rows]), measures)
@@ -72,22 +76,27 @@ class Packer:
         first, count, added = len(self._columns["line"]), len(values["line"]), []
         self._hashes += hashes
         if measures:
-            tokens, offsets, trained, faults, answers, ids, masks = zip(*measures, strict=True)
+            tokens, offsets, trained, faults, answers, ids, masks, rejected, sides = zip(*measures, strict=True)
             values |= zip(_MEASURED, (tokens, offsets, trained, answers), strict=True)
             for row, own in enumerate(faults, first):
                 if own:
                     self._note(row, own)
+            if any(sides):
+                figures = zip(*(each or SideFigures() for each in sides), strict=True)
+                values |= zip(SideFigures._fields, figures, strict=True)
             if self._with_max_id:
                 values["max_id"] = [
-                    max(m.ids if m else own or (), default=0) for own, m in zip(ids, masks, strict=True)
+                    max(chain(masked.ids if masked else own or (), other.ids if other else ()), default=0)
+                    for own, masked, other in zip(ids, masks, rejected, strict=True)
                 ]
             if any(masks):
-                lengths = [len(masked.ids) if masked else 0 for masked in masks[:-1]]
-                values["first_token"] = list(accumulate(lengths, initial=len(self._ids)))
-                added = [row for row, masked in enumerate(masks, first) if masked and masked.added_stop]
-                for masked in filter(None, masks):
-                    self._ids += masked.ids
-                    self._trained += masked.trained
+                values["first_token"] = starts = array("I")
+                for row, sequences in enumerate(zip(masks, rejected, strict=True), first):
+                    starts.append(len(self._ids))
+                    for masked in filter(None, sequences):
+                        self._ids += masked.ids
+                        self._trained += masked.trained
+                        added += [row] * masked.added_stop
         for name, column in self._columns.items():
             column.extend(values.get(name) or array("I", bytes(4 * count)))
         for row in added:

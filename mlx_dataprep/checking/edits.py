@@ -3,6 +3,7 @@
 Only the frozen copy gets the result. Every rewritten row is judged again.
 """
 
+import json
 import re
 from collections.abc import Sequence
 
@@ -11,12 +12,13 @@ from mlx_dataprep.findings import Fault
 from mlx_dataprep.formats.native import json_line
 from mlx_dataprep.judging.measure import UNMEASURED, Measure, measure
 from mlx_dataprep.judging.row_rules import RowRules
-from mlx_dataprep.records import NO_GROUP, PAIRED, Example, Json, Kind, Message
+from mlx_dataprep.model.locate import function_of, with_function
+from mlx_dataprep.records import NO_GROUP, PAIRED, REASONING_KEYS, Example, Json, Kind, Message
 from mlx_dataprep.rules.conversation import ROLES
 from mlx_dataprep.rules.inputs import Row
 from mlx_dataprep.rules.registry import Reads, Rule, edit_names, rules
-from mlx_dataprep.rules.rewriting import map_messages, map_prompt
-from mlx_dataprep.rules.tools import with_arguments
+from mlx_dataprep.rules.rewriting import map_messages, map_prompt, map_strings
+from mlx_dataprep.rules.tools import arguments_of, with_arguments
 
 
 def rewritten(row: ParsedRow, record: Json, flag: Flag, row_rules: RowRules) -> ParsedRow:
@@ -121,10 +123,19 @@ class Editor:
                 text = pattern.sub("", text)
             return text
 
+        def call(own: Json) -> Json:
+            """Only the values are searched, so that arguments in JSON text stay valid."""
+            arguments = arguments_of(own)
+            if (left := map_strings(arguments, cleaned)) == arguments:
+                return own
+            is_text = isinstance(function_of(own)["arguments"], str)
+            return with_function(own, arguments=json.dumps(left, ensure_ascii=False) if is_text else left)
+
         def message(own: Message) -> Message:
             # A tool's result is data, which a cut could make invalid.
-            is_prose = isinstance(own.get("content"), str) and ROLES.get(own["role"]) != "tool"
-            return own | {"content": cleaned(own["content"])} if is_prose else own
+            keys = () if ROLES.get(own["role"]) == "tool" else ("content", *REASONING_KEYS)
+            own = own | {key: cleaned(own[key]) for key in keys if isinstance(own.get(key), str)}
+            return own | {"tool_calls": list(map(call, own["tool_calls"]))} if own.get("tool_calls") else own
 
         record = example.record
         if example.kind is Kind.TEXT:

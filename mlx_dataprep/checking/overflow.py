@@ -3,9 +3,9 @@
 import re
 import unicodedata
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import chain, pairwise, takewhile
+from itertools import pairwise, takewhile
 
 from mlx_dataprep.checking.edits import rewritten
 from mlx_dataprep.checking.parsed_row import Flag, ParsedRow
@@ -14,7 +14,7 @@ from mlx_dataprep.formats.native import prompt_length, with_messages, with_promp
 from mlx_dataprep.judging.measure import measure
 from mlx_dataprep.judging.row_rules import RowRules
 from mlx_dataprep.model.engine import RenderError
-from mlx_dataprep.records import REASONING_KEYS, Example, Kind, Message
+from mlx_dataprep.records import PAIRED, REASONING_KEYS, Example, Kind, Message
 from mlx_dataprep.rules.conversation import ROLES, has_call
 
 # Where a text may be cut, best first: paragraphs, sentences, words.
@@ -23,6 +23,7 @@ _BREAKS = [
 ]
 _LEAST_PROMPT_TOKENS = 4
 _MANY_EXCHANGES = 16
+_NEAR_WORD, _NEAR_CHARACTER = 30, 64  # how many more characters a clean cut may cost
 _REGIONAL_INDICATORS = ("\U0001f1e6", "\U0001f1ff")  # two make a flag
 _JOINERS = "\u200d\ufe0e\ufe0f"
 
@@ -40,6 +41,7 @@ class Fitter:
         example, splitting = source.example, self._settings.overflow == "split"
         if example is None or example.kind is Kind.SEGMENTS:
             return [source]
+        cut = []
         if example.kind is Kind.TEXT:
             texts = self._text_parts(example, splitting)
             parts = [with_text(example, text, self._features) for text in texts]
@@ -47,12 +49,15 @@ class Fitter:
             parts = self._split(example) if example.kind is Kind.CHAT else []
         else:
             parts = self._truncate(example)
+            if parts and _last_question(parts[0]) != _last_question(example):
+                cut = [Fault("prompt-cut", f"The last question loses its {self._settings.truncate}.")]
         if not any(map(self._fits, parts)):
             return [source]
         pieces = [
             rewritten(source, part.record, Flag.SPLIT if splitting else Flag.TRUNCATED, self._rules) for part in parts
         ]
         for new, part in zip(pieces, parts, strict=True):
+            new.faults += cut
             if part.kind is Kind.TEXT and not part.text.strip():
                 new.faults.append(Fault("too-long", "The text has a stretch of whitespace that is over the limit."))
             elif self._settings.train_on and not measure(self._rules, part).trained:
@@ -70,12 +75,15 @@ class Fitter:
             except RenderError:
                 return False
             # An exact mask may add one stop token, which matters only for a row that is exactly at the limit.
-            if tokens != limit or not self._settings.train_on:
+            if tokens != limit or not (self._settings.train_on or example.kind in PAIRED):
                 return tokens <= limit
         return 0 < measure(self._rules, example).tokens <= limit
 
     def _truncate(self, example: Example) -> list[Example]:
-        """Remove the oldest exchanges, then the oldest calls, then the start of the question, until the row fits."""
+        """Remove the oldest exchanges, then the oldest calls, then a part of the question, until the row fits.
+
+        Both sides of a pair keep one prompt, which is as short as the longer answer needs.
+        """
         prompt = example.messages[: prompt_length(example)]
         starts = _exchange_starts(prompt)
         if not starts:
@@ -94,17 +102,14 @@ class Fitter:
             return [found]
         after, text = after[rounds[-1] if rounds else 0 :], question.get("content") or ""
 
-        def shortened(start: int) -> Example:
-            return row([question | {"content": text[start:]}, *after])
+        def asking(shorter: str) -> Example:
+            return row([question | {"content": shorter}, *after])
 
-        start = bisect_left(range(len(text)), True, key=lambda at: self._fits(shortened(at)))
-        # Start at a word if one is near, and otherwise at any whole character.
-        spaces = takewhile(lambda space: space.end() <= start + 30, _BREAKS[-1].finditer(text, max(start - 1, 0)))
-        words = [space.end() for space in spaces if space.end() < len(text)]
-        characters = (at for at in range(start, min(start + 64, len(text))) if _is_character_start(text, at))
-        for at in chain(words, characters):
-            if self._fits(shortened(at)) and self._is_a_prompt(text[at:].strip()):
-                return [shortened(at)]
+        side = self._settings.truncate
+        removed = bisect_left(range(len(text)), True, key=lambda count: self._fits(asking(_without(text, count, side))))
+        for shorter in _clean_cuts(text, removed, side):
+            if self._fits(asking(shorter)) and self._is_a_prompt(shorter.strip()):
+                return [asking(shorter)]
         return []
 
     def _is_a_prompt(self, text: str) -> bool:
@@ -180,8 +185,42 @@ class Fitter:
             ends = [match.end() for match in matches if match.end() > floor and text[start : match.start()].strip()]
             if end := next((end for end in reversed(ends) if not is_over(end)), None):
                 return end
-        ends = [end for end in range(reach, max(start, reach - 64), -1) if _is_character_start(text, end)]
+        ends = [end for end in range(reach, max(start, reach - _NEAR_CHARACTER), -1) if _is_character_start(text, end)]
         return next((end for end in ends if not is_over(end)), len(text))
+
+
+def _last_question(example: Example) -> Message:
+    prompt = example.messages[: prompt_length(example)]
+    return prompt[_exchange_starts(prompt)[-1]]
+
+
+def _gap(length: int, count: int, side: str) -> tuple[int, int]:
+    """Where `count` characters at the start, middle or end of a text begin and end."""
+    first = {"start": 0, "middle": (length - count) // 2, "end": length - count}[side]
+    return first, first + count
+
+
+def _without(text: str, count: int, side: str) -> str:
+    first, end = _gap(len(text), count, side)
+    return text[:first] + text[end:]
+
+
+def _clean_cuts(text: str, count: int, side: str) -> Iterator[str]:
+    """The text without at least `count` characters, best first: cut between words if near, else between characters."""
+    first, end = _gap(len(text), count, side)
+    spaces = _BREAKS[-1]
+    heads, tails = [0], [len(text)]
+    if side != "start":
+        # Before a tail the space stays, to keep two words apart.
+        near = spaces.finditer(text, max(first - _NEAR_WORD, 1), first + (side == "end"))
+        heads = [space.start() if side == "end" else space.end() for space in near][::-1]
+        heads += [at for at in range(first, max(first - _NEAR_CHARACTER, 0), -1) if _is_character_start(text, at)]
+    if side != "end":
+        near = takewhile(lambda space: space.end() <= end + _NEAR_WORD, spaces.finditer(text, max(end - 1, 0)))
+        tails = [space.end() for space in near if space.end() < len(text)]
+        tails += [at for at in range(end, min(end + _NEAR_CHARACTER, len(text))) if _is_character_start(text, at)]
+    for attempt in range(max(len(heads), len(tails)) if heads and tails else 0):
+        yield text[: heads[min(attempt, len(heads) - 1)]] + text[tails[min(attempt, len(tails) - 1)] :]
 
 
 def _count_leading(items: range, holds: Callable[[int], bool], may_skip: bool) -> int:

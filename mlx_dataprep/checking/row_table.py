@@ -201,6 +201,10 @@ class RowTable:
             ):
                 yield position, data[start : start + size]
 
+    def stored_tokens(self, rows: Rows) -> Rows:
+        """How many ids `tokens` yields for each row. A pair has those of both sides."""
+        return np.maximum(self["tokens"][rows], self["chosen_tokens"][rows] + self["rejected_tokens"][rows])
+
     def tokens(self, rows: Rows) -> Iterator[tuple[int, Rows, Rows]]:
         """Under an exact mask: positions in `rows`, their ids, and which of those are trained."""
         for part, positions in self.by_part(rows):
@@ -209,7 +213,7 @@ class RowTable:
                 np.frombuffer(data, np.uint32, part.tokens),
                 np.frombuffer(data, bool, offset=4 * part.tokens),
             )
-            starts, counts = (self[name][rows[positions]].tolist() for name in ("first_token", "tokens"))
+            starts, counts = self["first_token"][rows[positions]].tolist(), self.stored_tokens(rows[positions]).tolist()
             for position, start, count in zip(positions.tolist(), starts, counts, strict=True):
                 yield position, ids[start : start + count], trained[start : start + count]
 

@@ -33,9 +33,16 @@ _ONE_THREAD = {
     "TOKENIZERS_PARALLELISM": "false",
     "OPENBLAS_NUM_THREADS": "1",
 }
-_START = (
-    "import sys; sys.path.append(sys.argv[1]); from mlx_dataprep.checking.workers import serve; serve(sys.argv[2:])"
-)
+# The package is loaded from the parent's own folder, since another copy may come first on a fresh interpreter's path.
+_START = """
+import importlib.machinery, importlib.util, sys
+spec = importlib.machinery.PathFinder.find_spec("mlx_dataprep", sys.argv[1:2])
+sys.path.append(sys.argv[1])
+sys.modules[spec.name] = package = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(package)
+from mlx_dataprep.checking.workers import serve
+serve(sys.argv[2:])
+"""
 
 
 def _cores() -> int:

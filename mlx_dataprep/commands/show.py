@@ -1,5 +1,6 @@
 """The `show` job: one source line as the trainer will see it, token by token."""
 
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -9,13 +10,14 @@ from mlx_dataprep.checking.inputs import Input, Request, open_inputs
 from mlx_dataprep.checking.parsed_row import ParsedRow, line_too_long, parse_row
 from mlx_dataprep.errors import UsageError
 from mlx_dataprep.findings import Fault
-from mlx_dataprep.judging.measure import Measure, measure
+from mlx_dataprep.judging.measure import Measure
 from mlx_dataprep.judging.policy import RulePolicy
 from mlx_dataprep.model.engine import Engine
+from mlx_dataprep.model.exact_mask import Masked
 from mlx_dataprep.model.files import ModelFiles
 from mlx_dataprep.model.reference import ReferenceEngine
 from mlx_dataprep.progress import Progress
-from mlx_dataprep.records import Example, Kind
+from mlx_dataprep.records import Kind
 from mlx_dataprep.rules.registry import edits_in
 from mlx_dataprep.rules.row_settings import RowSettings
 from mlx_dataprep.settings.merge import Settings
@@ -68,13 +70,14 @@ def preview(
             faults, example = [*row.faults, *result.faults], row.example
             if example and example.messages and not engine.info.has_template:
                 faults.append(Fault("no-template", f"{model.id} has no chat template."))
-            if example and example.rejected and result.tokens:
-                for side, messages in (("chosen", example.messages), ("rejected", example.rejected)):
-                    alone = measure(checker.rules, Example(Kind.CHAT, {}, messages, example.tools))
-                    previews.append(Preview(f"{title}, {side}", _tokens(engine, alone, row_settings), faults))
-                    faults = []
+            if result.masked and result.rejected:
+                previews.append(Preview(f"{title}, chosen", _tokens(engine, result.masked, row_settings.limit), []))
+                title, sequence = f"{title}, rejected", result.rejected
             else:
-                previews.append(Preview(title, _tokens(engine, result, row_settings), faults))
+                sequence = result.masked or _under_stock_mask(engine, result)
+                if example and example.kind is Kind.KTO:
+                    title += f", labelled {'good' if example.record['label'] else 'bad'}"
+            previews.append(Preview(title, _tokens(engine, sequence, row_settings.limit), faults))
     return previews
 
 
@@ -95,14 +98,18 @@ def _lines_at(source: Input, line: int, row_settings: RowSettings) -> Iterator[t
             return
 
 
-def _tokens(engine: Engine, result: Measure, row_settings: RowSettings) -> list[Token]:
-    ids = list(result.masked.ids if result.masked else result.ids or ())
-    ids += [engine.info.eos_id or 0] * (result.tokens - len(ids))  # the end token that a text row gains
-    tokens = []
-    for index, (id, text) in enumerate(zip(ids, token_texts(engine, ids), strict=True)):
-        is_trained = result.masked.trained[index] if result.masked else index >= result.offset
-        tokens.append(Token(id, "cut" if index >= row_settings.limit else "trained" if is_trained else "masked", text))
-    return tokens
+def _under_stock_mask(engine: Engine, result: Measure) -> Masked:
+    ids = array("I", result.ids or ())
+    ids.extend([engine.info.eos_id or 0] * (result.tokens - len(ids)))  # the end token that a text row gains
+    return Masked(ids, bytearray(index >= result.offset for index in range(len(ids))))
+
+
+def _tokens(engine: Engine, sequence: Masked, limit: int) -> list[Token]:
+    parts = zip(sequence.ids, sequence.trained, token_texts(engine, list(sequence.ids)), strict=True)
+    return [
+        Token(id, "cut" if index >= limit else "trained" if is_trained else "masked", text)
+        for index, (id, is_trained, text) in enumerate(parts)
+    ]
 
 
 def token_texts(engine: Engine, ids: list[int]) -> Iterator[str]:

@@ -67,7 +67,7 @@ class BatchMeasurer:
                 ids = batch.ids[batch.bounds[at] : batch.bounds[at] + count] if index in with_ids else None
                 if own := length_faults(count, trained):
                     faults = [*faults, *own]
-                measures[index] = _new_measure((count, offset, trained, faults, answer, ids, masked))
+                measures[index] = _new_measure((count, offset, trained, faults, answer, ids, masked, None, None))
                 continue
             first = measures[index] = measure(self._rules, example_at(index))
             agrees = (*first[:3], first.answer, first.masked) == (count, offset, trained, answer, masked)

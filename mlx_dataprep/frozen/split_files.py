@@ -16,8 +16,10 @@ from mlx_dataprep.checking.parsed_row import Flag
 from mlx_dataprep.checking.row_table import RowTable
 from mlx_dataprep.frozen.manifest import CHANGES, ORIGINS, REJECTED, describe, token_files
 from mlx_dataprep.frozen.rejected import write_rejected
+from mlx_dataprep.frozen.sequences import side_files
+from mlx_dataprep.model.chat_template import TEMPLATE_FILE
 from mlx_dataprep.progress import Progress
-from mlx_dataprep.records import PAIRED, Json
+from mlx_dataprep.records import PAIRED, FileEntry, Kind
 from mlx_dataprep.rules.registry import edits_in
 
 
@@ -40,15 +42,19 @@ def untouched_input(table: RowTable, rows: Rows) -> Input | None:
     return table.inputs[number] if whole and not changed and not table.inputs[number].staged else None
 
 
-def write_splits(checked: Checked, folder: Path, progress: Progress) -> dict[str, Json]:
+def write_splits(checked: Checked, folder: Path, progress: Progress) -> dict[str, FileEntry]:
     """Write the splits and the lists of moved, changed and rejected rows. Returns the manifest's `files`."""
     table, selection, files = checked.table, checked.selection, {}
     progress.start("Writing", sum(int(table["size"][rows].sum()) for rows in selection.splits.values()))
     for name, rows in selection.splits.items():
         path = folder / f"{name}.jsonl"
         files[path.name] = describe(path, len(rows), _write_rows(table, rows, path, progress))
-        if checked.model and checked.settings.options.train_on and selection.kinds[name] not in PAIRED:
-            files |= {path.name: describe(path) for path in _write_tokens(table, rows, folder, name)}
+        if checked.model and (checked.settings.options.train_on or selection.kinds[name] in PAIRED):
+            written = _write_sequences(table, rows, selection.kinds[name], folder, name)
+            files |= {path.name: describe(path) for path in written}
+    if checked.model and (template := checked.model.chat_template):
+        (folder / TEMPLATE_FILE).write_bytes(template.source.encode())
+        files[TEMPLATE_FILE] = describe(folder / TEMPLATE_FILE)
     if selection.rejected.any():
         files[REJECTED] = describe(
             write_rejected(checked, folder / REJECTED, portable_names(table)), int(selection.rejected.sum())
@@ -78,9 +84,16 @@ def _write_rows(table: RowTable, rows: Rows, path: Path, progress: Progress) -> 
     return None
 
 
-def _write_tokens(table: RowTable, rows: Rows, folder: Path, split: str) -> list[Path]:
-    paths = [folder / name for name in token_files(split)]
-    bounds = np.concatenate([[0], np.cumsum(table["tokens"][rows], dtype=np.int64)]).astype("<i8")
+def _write_sequences(table: RowTable, rows: Rows, kind: Kind, folder: Path, split: str) -> list[Path]:
+    """Write the arrays that `frozen.sequences` reads."""
+    paths = [folder / name for name in (side_files if kind in PAIRED else token_files)(split)]
+    columns = ("chosen_tokens", "rejected_tokens") if kind is Kind.PREFERENCE else ("tokens",)
+    lengths = np.stack([table[name][rows] for name in columns], axis=1)
+    if kind in PAIRED:
+        labels = np.zeros(lengths.shape, bool)
+        labels[:, 0] = table["is_bad"][rows] == 0
+        np.save(paths[3], labels)
+    bounds = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]).astype("<i8")
     np.save(paths[2], bounds)
     # The files are not memory-mapped, since a full disk would then crash the process instead of raising.
     with paths[0].open("wb") as ids, paths[1].open("wb") as trained:
@@ -90,12 +103,12 @@ def _write_tokens(table: RowTable, rows: Rows, folder: Path, split: str) -> list
         starts = ids.tell(), trained.tell()
         for position, *arrays in table.tokens(rows):
             for stream, start, values in zip((ids, trained), starts, arrays, strict=True):
-                stream.seek(start + int(bounds[position]) * values.itemsize)
+                stream.seek(start + int(bounds[position * len(columns)]) * values.itemsize)
                 stream.write(values.tobytes())
     return paths
 
 
-def _write_changes(table: RowTable, rows: Rows, path: Path) -> Json:
+def _write_changes(table: RowTable, rows: Rows, path: Path) -> FileEntry:
     """List each source line that was changed, with its fixes. Returns the file's entry in the manifest."""
     names, count = portable_names(table), 0
     rows = rows[table.source_order(rows)]

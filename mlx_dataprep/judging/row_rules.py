@@ -28,7 +28,7 @@ class RowRules:
         self._about_words = [*self._by_reads[Reads.TEXT], *self._by_reads[Reads.TOKENS]]
         self._candidates: dict[tuple[int, ...], list[Rule]] = {(): self._about_words}
         self._unscreened = [rule for rule in self._about_words if not rule.screen]
-        self._sizes: dict[tuple[int, int], list[Fault]] = {}
+        self._sizes: dict[tuple[int, int, bool], list[Fault]] = {}
 
     def structure(self, example: Example) -> list[Fault]:
         return _apply(self._by_reads[Reads.STRUCTURE], Row(example, self.settings))
@@ -53,12 +53,12 @@ class RowRules:
     def rendered(self, rendered: Rendered) -> list[Fault]:
         return _apply(self._by_reads[Reads.TEMPLATE], rendered) + _apply(self._by_reads[Reads.TOKENS], rendered)
 
-    def length(self, tokens: int, trained: int) -> list[Fault]:
+    def length(self, tokens: int, trained: int, is_paired: bool = False) -> list[Fault]:
         """The result is shared between rows of one size, so do not change it."""
-        if (faults := self._sizes.get((tokens, trained))) is None:
-            faults = _apply(self._by_reads[Reads.LENGTH], Size(tokens, trained, self.settings))
+        if (faults := self._sizes.get((tokens, trained, is_paired))) is None:
+            faults = _apply(self._by_reads[Reads.LENGTH], Size(tokens, trained, self.settings, is_paired))
             if len(self._sizes) < _MOST_SIZES:
-                self._sizes[tokens, trained] = faults
+                self._sizes[tokens, trained, is_paired] = faults
         return faults
 
     @cached_property

@@ -36,15 +36,16 @@ def is_trained(messages: list[Message], index: int, train_on: str) -> bool:
     return train_on == "all" or weight == 1 or messages[index]["role"] == "assistant"
 
 
-def turns(rendering: Rendering, train_on: str) -> Iterator[tuple[int, int, int]]:
+def turns(rendering: Rendering, train_on: str, after: int = 0) -> Iterator[tuple[int, int, int]]:
     """The message, start and end of each trained span of text; under `all`, of every message's spans.
 
     A turn runs from the end of the header that generation would supply through its stop token. A template can print a
-    tool's result between two parts of one message, so a message can have several.
+    tool's result between two parts of one message, so a message can have several. The first `after` messages are
+    left out.
     """
     begun = set()
     for index, run in groupby(rendering.placed, lambda piece: piece.message):
-        if train_on == "all" or is_trained(rendering.messages, index, train_on):
+        if index >= after and (train_on == "all" or is_trained(rendering.messages, index, train_on)):
             pieces = list(run)
             yield (
                 index,
@@ -54,13 +55,16 @@ def turns(rendering: Rendering, train_on: str) -> Iterator[tuple[int, int, int]]
             begun.add(index)
 
 
-def exact_mask(rendering: Rendering, train_on: str) -> Masked:
-    """Mask a conversation. If the template ends the last answer with no stop token, one is added."""
+def exact_mask(rendering: Rendering, train_on: str, after: int = 0) -> Masked:
+    """Mask a conversation. If the template ends the last answer with no stop token, one is added.
+
+    `after` is the number of messages in a preference row's prompt, whose answers are context and never trained.
+    """
     messages = rendering.messages
     masked = Masked(array("I", rendering.ids), bytearray([train_on == "all"]) * len(rendering.ids))
     stops = set(rendering.engine.info.stops.values())
     is_stopped: dict[int, bool] = {}
-    for index, first, last in turns(rendering, train_on):
+    for index, first, last in turns(rendering, train_on, after):
         start, end = rendering.boundary(first)[0], _token_end(rendering, last)
         masked.trained[start:end] = bytes([is_trained(messages, index, train_on)]) * (end - start)
         is_stopped[index] = end > start and masked.ids[end - 1] in stops

@@ -8,7 +8,7 @@ from mlx_dataprep.findings import Fault
 from mlx_dataprep.model.engine import Engine, TokenizerInfo
 from mlx_dataprep.model.exact_mask import Masked
 from mlx_dataprep.model.rendering import Rendering
-from mlx_dataprep.records import PAIRED, Example, Kind, Message
+from mlx_dataprep.records import Example, Kind, Message
 from mlx_dataprep.rules.row_settings import RowSettings
 from mlx_dataprep.settings.merge import Settings
 
@@ -76,22 +76,22 @@ class Rendered:
     engine: Engine
     ids: Sequence[int]
     conversation: Rendering | None = None  # None for text and segments
-    masked: Masked | None = None  # the exact mask, under --train-on
+    masked: Masked | None = None  # the exact mask, under --train-on and for preference rows
 
     @property
     def under_stock_mask(self) -> Rendering | None:
         """The conversation, if it ends with an answer and mlx-lm's own mask decides what is trained."""
         found = self.conversation
-        is_stock = not self.settings.train_on and self.example.kind not in PAIRED
-        return found if found and is_stock and found.messages[-1]["role"] == "assistant" else None
+        return found if found and not self.masked and found.messages[-1]["role"] == "assistant" else None
 
 
 class Size(NamedTuple):
     """For LENGTH rules."""
 
     tokens: int  # before the trainer cuts the row
-    trained: int  # targets within the limit
+    trained: int  # targets within the limit; of a pair, those of the side with fewer
     settings: RowSettings
+    is_paired: bool = False  # a preference or KTO row, which always has an exact mask
 
 
 class SplitSummary(NamedTuple):

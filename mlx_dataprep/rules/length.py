@@ -4,7 +4,18 @@ from collections.abc import Iterator
 
 from mlx_dataprep.findings import Fault
 from mlx_dataprep.rules.inputs import Size
-from mlx_dataprep.rules.registry import Level, Reads, chat, rule
+from mlx_dataprep.rules.registry import Level, Reads, chat, declare, rule
+
+declare(
+    "prompt-cut",
+    Reads.LENGTH,
+    Level.WARNING,
+    finds="A row whose last question loses text under --overflow truncate.",
+    harm="The cut may take the instruction or the facts, and the model then learns to answer without them.",
+    hint="Choose where with --truncate start, middle or end, raise --max-seq-length, or use --drop prompt-cut.",
+    example=chat("Name the note. " + "la " * 200, "La."),
+    example_settings={"max_seq_length": 128, "overflow": "truncate"},
+)
 
 
 @rule(
@@ -51,7 +62,7 @@ def no_trained_tokens(size: Size) -> Iterator[Fault]:
         return
     if size.tokens > settings.limit:
         yield Fault("no-trained-tokens", f"The limit of {settings.limit:,} tokens cuts the row before its answer.")
-    elif settings.train_on:
+    elif settings.train_on or size.is_paired:
         hint = "Give an answer weight 1, or use --drop no-trained-tokens."
         yield Fault("no-trained-tokens", "No part of the row is marked for training.", hint)
     else:

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from mlx_dataprep.findings import Fault, plural
+from mlx_dataprep.findings import Fault, Remedy, plural
 from mlx_dataprep.model.exact_mask import Masked, turn_start
 from mlx_dataprep.model.rendering import Rendering
 from mlx_dataprep.rules.inputs import Rendered
 from mlx_dataprep.rules.registry import Level, Reads, chat, rule
 
 _HELLO, _MASK_PROMPT = chat("Hi", "Hello"), {"mask_prompt": True}
+_LAST, _ASSISTANT = Remedy.safe(train_on="last"), Remedy.safe(train_on="assistant")
 
 
 def _with_prompt_masked(row: Rendered) -> Rendering | None:
@@ -19,10 +20,10 @@ def _with_prompt_masked(row: Rendered) -> Rendering | None:
     Reads.TEMPLATE,
     Level.ERROR,
     harm="The model never learns how its answers begin.",
-    hint="Use --train-on last or --train-on assistant for an exact mask.",
+    hint="For an exact mask, use {}.",
     example=_HELLO,
     example_settings=_MASK_PROMPT,
-    remedy={"train_on": "last"},
+    remedies=(_LAST, _ASSISTANT),
 )
 def answer_masked(row: Rendered) -> Iterator[Fault]:
     """A stock mask that covers the start of the answer."""
@@ -37,10 +38,10 @@ def answer_masked(row: Rendered) -> Iterator[Fault]:
     Reads.TEMPLATE,
     Level.ERROR,
     harm="The model learns to write the prompt, though --mask-prompt was asked for.",
-    hint="Use --train-on last or --train-on assistant for an exact mask.",
+    hint="For an exact mask, use {}.",
     example={"messages": [{"role": "system", "content": "Be brief, and be kind to everyone."}, *_HELLO["messages"]]},
     example_settings=_MASK_PROMPT,
-    remedy={"train_on": "last"},
+    remedies=(_LAST, _ASSISTANT),
 )
 def prompt_trained(row: Rendered) -> Iterator[Fault]:
     """A stock mask that leaves some of the prompt trained."""
@@ -74,7 +75,7 @@ def prompt_mismatch(row: Rendered) -> Iterator[Fault]:
     hint="Use --train-on assistant to learn every turn, or --turns each for one row per turn.",
     example=chat("Hi", "Hello", "How are you?", "Fine."),
     example_settings=_MASK_PROMPT,
-    remedy={"train_on": "assistant"},
+    remedies=(_ASSISTANT,),
 )
 def untrained_turns(row: Rendered) -> Iterator[Fault]:
     """Assistant turns before the last one, under --mask-prompt."""
@@ -90,7 +91,7 @@ def untrained_turns(row: Rendered) -> Iterator[Fault]:
     harm="The model never learns to stop.",
     hint="Use --train-on last or --train-on assistant, which add the stop token.",
     example=_HELLO,
-    remedy={"train_on": "assistant"},
+    remedies=(_ASSISTANT,),
 )
 def no_stop_token(row: Rendered) -> Iterator[Fault]:
     """An answer that no trained stop token follows. Under --train-on, an earlier answer without one is a warning."""

@@ -3,22 +3,24 @@
 from collections.abc import Iterator
 from typing import Any
 
-from mlx_dataprep.findings import Fault
+from mlx_dataprep.findings import Fault, Remedy
 from mlx_dataprep.formats.native import prompt_length
-from mlx_dataprep.records import PAIRED, Example
+from mlx_dataprep.records import PAIRED, REASONING_KEYS, Example, Message
 from mlx_dataprep.rules.inputs import Row
 from mlx_dataprep.rules.registry import Level, Reads, chat, rule
 
 _GAP_RATIO, _GAP_CHARACTERS = 4, 200
 
 
-def _sides(example: Example) -> list[list[tuple[str, Any]]]:
-    """The text and calls of each message of the chosen and of the rejected answer."""
+def _sides(example: Example) -> list[list[tuple[str, str, Any]]]:
+    """The text, reasoning and calls of each message of the chosen and of the rejected answer."""
+
+    def parts(message: Message) -> tuple[str, str, Any]:
+        reasoning = next(filter(None, map(message.get, REASONING_KEYS)), "")
+        return str(message.get("content") or "").strip(), reasoning.strip(), message.get("tool_calls")
+
     start = prompt_length(example)
-    return [
-        [(str(message.get("content") or "").strip(), message.get("tool_calls")) for message in messages[start:]]
-        for messages in (example.messages, example.rejected or [])
-    ]
+    return [list(map(parts, messages[start:])) for messages in (example.messages, example.rejected or [])]
 
 
 @rule(
@@ -46,7 +48,7 @@ def identical_pair(row: Row) -> Iterator[Fault]:
 def length_gap(row: Row) -> Iterator[Fault]:
     """A preference pair in which one side is over four times as long as the other, and 200 characters longer."""
     if row.example.rejected:
-        chosen, rejected = (sum(len(text) for text, _ in side) for side in _sides(row.example))
+        chosen, rejected = (sum(len(text + reasoning) for text, reasoning, _ in side) for side in _sides(row.example))
         shorter, longer = sorted((chosen, rejected))
         if shorter and longer > _GAP_RATIO * shorter and longer - shorter > _GAP_CHARACTERS:
             yield Fault("length-gap", f"The chosen answer has {chosen:,} characters, the rejected one {rejected:,}.")
@@ -54,22 +56,23 @@ def length_gap(row: Row) -> Iterator[Fault]:
 
 @rule(
     Reads.STRUCTURE,
-    Level.WARNING,
-    harm="mlx-lm-lora expects three texts. It trains a list of messages as an empty or garbled text, or crashes.",
-    hint="Keep the single-turn pairs with --drop multi-turn-pair, or use a trainer that reads lists of messages.",
+    Level.HARMLESS,
+    harm="None for 'mlx-dataprep train'. A trainer that expects three texts misreads it.",
+    hint="Leave it out with --drop multi-turn-pair, or remove --deny multi-turn-pair.",
     example={
         "prompt": chat("Hi", "Hello", "A fruit?")["messages"],
         "chosen": [{"role": "assistant", "content": "Plum."}],
         "rejected": [{"role": "assistant", "content": "Slate."}],
     },
+    example_settings={"deny": ["multi-turn-pair"]},
 )
 def multi_turn_pair(row: Row) -> Iterator[Fault]:
-    """A preference or KTO row whose parts are lists of messages, as a conversation of several turns needs."""
+    """A preference or KTO row whose parts are lists of messages. It runs only if --drop or --deny names it."""
     if row.example.kind in PAIRED and isinstance(row.example.record["prompt"], list):
         if sum(message["role"] != "system" for message in row.example.messages) > 2:
-            yield Fault("multi-turn-pair", "The pair has several turns, which mlx-lm-lora does not read.")
+            yield Fault("multi-turn-pair", "The pair has several turns.")
         else:
-            hint = "Add --type auto, which writes a single turn as three texts, or use --drop multi-turn-pair."
-            yield Fault(
-                "multi-turn-pair", "The pair is written as lists of messages, which mlx-lm-lora does not read.", hint
+            yield Fault("multi-turn-pair", "The pair is written as lists of messages.").offering(
+                Remedy.safe(type="auto"),
+                hint="Add {}, which writes a single turn as three texts, or use --drop multi-turn-pair.",
             )

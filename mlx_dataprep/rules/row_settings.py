@@ -9,6 +9,7 @@ from mlx_dataprep.records import MAX_LINE_BYTES
 from mlx_dataprep.settings.merge import Settings
 
 STRICT_LINE_BYTES = 256 * 2**10
+_ONLY_WHEN_NAMED = frozenset({"multi-turn-pair"})  # rules that run only for a --drop or --deny of their own
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "seq_length", "n_ctx")
 
 
@@ -23,10 +24,11 @@ class RowSettings:
     limit: int = 2048
     context: int | None = None
     overflow: str = "error"
+    truncate: str = "start"
     turns: str = "keep"
     turns_expanded: bool = False  # by this run, or by the one that froze the data
     tool_arguments: str | None = None
-    skipped: tuple[str, ...] = ()  # the rules that the command does not apply
+    skipped: tuple[str, ...] = tuple(_ONLY_WHEN_NAMED)  # the rules that the command does not apply
     embedding_rows: int | None = None
     fix: tuple[str, ...] = ()  # the rules whose fixes are on, in the order in which they are tried
     system: str | None = None
@@ -57,10 +59,11 @@ class RowSettings:
             limit=trainer.max_seq_length,
             context=_context_length(config),
             overflow=options.overflow,
+            truncate=options.truncate,
             turns=options.turns,
             turns_expanded=turns_expanded or options.turns == "each",
             tool_arguments=options.tool_arguments,
-            skipped=tuple(sorted(skipped)),
+            skipped=tuple(sorted({*skipped, *_ONLY_WHEN_NAMED.difference(options.drop, options.deny)})),
             fix=tuple(fix),
             system=options.system,
             remove=options.remove,

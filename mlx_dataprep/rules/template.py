@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from mlx_dataprep.findings import Fault, quoted
+from mlx_dataprep.findings import Fault, Remedy, quoted
 from mlx_dataprep.model.engine import Engine, RenderError
 from mlx_dataprep.model.locate import Piece, function_of, survives, with_function
 from mlx_dataprep.model.rendering import Rendering
@@ -27,6 +27,7 @@ declare(
     harm="The trainer raises when the row's batch comes up, perhaps hours into the run.",
     hint="Try --fix template-error, choose another model, or use --drop template-error.",
     fix=other_spellings,
+    fix_is_safe=True,
     example=_WITH_SYSTEM,
 )
 
@@ -37,7 +38,10 @@ def refusal(error: RenderError, engine: Engine, messages: list[Message], tools: 
     for text in leaves([[message.get("content"), message.get("tool_calls")] for message in messages]):
         if len(text) > 12 and (at := reason.find(text.strip()[:12])) >= 0:
             reason = reason[:at] + "..."
-    hint = _arguments_hint(engine, messages, tools)
+    fault = _with_arguments_remedy(
+        Fault("template-error", f"The template raises: {reason.rstrip('.')}."), engine, messages, tools
+    )
+    hint = fault.hint
     if not hint and messages[0]["role"] == "system" and _renders(engine, messages[1:], tools):
         hint = _SYSTEM_HINT.format("template-error")
     filled = [message | {"content": message.get("content") or ""} for message in messages]
@@ -46,7 +50,7 @@ def refusal(error: RenderError, engine: Engine, messages: list[Message], tools: 
     textless = [message | {"content": ""} if message.get("tool_calls") else message for message in messages]
     if not hint and textless != messages and _renders(engine, textless, tools):
         hint = "Remove the text or the reasoning beside the call, choose another model, or use --drop template-error."
-    return Fault("template-error", f"The template raises: {reason.rstrip('.')}.", hint)
+    return fault._replace(hint=hint)
 
 
 def _renders(engine: Engine, messages: list[Message], tools: list[Any] | None) -> str | None:
@@ -56,8 +60,8 @@ def _renders(engine: Engine, messages: list[Message], tools: list[Any] | None) -
         return None
 
 
-def _arguments_hint(engine: Engine, messages: list[Message], tools: list[Any] | None) -> str:
-    """Name the form of arguments that this template prints well, if the row has the other."""
+def _with_arguments_remedy(fault: Fault, engine: Engine, messages: list[Message], tools: list[Any] | None) -> Fault:
+    """Offer the form of arguments that this template prints well, if the row has the other."""
     for form in ("object", "string"):
         other = with_arguments(messages, form)
         if other != messages and (text := _renders(engine, other, tools)):
@@ -68,8 +72,8 @@ def _arguments_hint(engine: Engine, messages: list[Message], tools: list[Any] | 
                 any(_looks_encoded_twice(call, text) for call in calls)
                 and _encodes_twice(Rendering(engine, other, tools, False))
             ):
-                return f"Add --tool-arguments {form}; this template needs that form."
-    return ""
+                return fault.offering(Remedy.safe(tool_arguments=form), hint="Add {}; this template needs that form.")
+    return fault
 
 
 @rule(
@@ -94,7 +98,7 @@ def double_bos(row: Rendered) -> Iterator[Fault]:
 )
 def template_date(row: Rendered) -> Iterator[Fault]:
     """A template that prints today's date into the row."""
-    today = row.conversation and not row.settings.train_on and row.engine.info.today
+    today = row.conversation and not row.masked and row.engine.info.today
     if row.conversation and today and today in row.conversation.template_text:
         yield Fault("template-date", "The template prints today's date into the prompt.")
 
@@ -105,13 +109,14 @@ def template_date(row: Rendered) -> Iterator[Fault]:
     harm="The model learns to write a quoted string where a parser expects an object.",
     hint="Try --fix arguments-double-encoded, choose another model, or use --drop arguments-double-encoded.",
     fix=other_spellings,
+    fix_is_safe=True,
     example=calling('{"harbour": "Leith"}'),
 )
 def arguments_double_encoded(row: Rendered) -> Iterator[Fault]:
     """Tool arguments that the template encodes as JSON a second time."""
     if (rendering := row.conversation) and _encodes_twice(rendering):
-        hint = _arguments_hint(rendering.engine, rendering.messages, rendering.tools)
-        yield Fault("arguments-double-encoded", "The template encodes tool arguments a second time.", hint)
+        fault = Fault("arguments-double-encoded", "The template encodes tool arguments a second time.")
+        yield _with_arguments_remedy(fault, rendering.engine, rendering.messages, rendering.tools)
 
 
 @rule(
@@ -120,6 +125,7 @@ def arguments_double_encoded(row: Rendered) -> Iterator[Fault]:
     harm="The model never sees it, and learns answers that depend on nothing.",
     hint="Try --fix content-dropped, choose a model whose template prints it, or use --allow content-dropped.",
     fix=other_spellings,
+    fix_is_safe=True,
     example=_WITH_SYSTEM,
 )
 def content_dropped(row: Rendered) -> Iterator[Fault]:
@@ -162,8 +168,8 @@ def _loss(piece: Piece, rendering: Rendering) -> Fault:
             "content-dropped", f"The template leaves out the {role} message.", _SYSTEM_HINT.format("content-dropped")
         )
     if not piece.text:
-        hint = "Write the result as JSON text; --type auto does that."
-        return Fault("content-dropped", "The template leaves out a tool result that is not text.", hint)
+        fault = Fault("content-dropped", "The template leaves out a tool result that is not text.")
+        return fault.offering(Remedy.safe(type="auto"), hint="Write the result as JSON text; {} does that.")
     whose = "a tool result" if role == "tool" else f"text of the {quoted(role, 20).strip(chr(39))}"
     beside = " that stands beside a tool call" if rendering.messages[piece.message].get("tool_calls") else ""
     hint = "To train the calls without that text, use --allow content-dropped. Or choose another model." * bool(beside)
@@ -190,8 +196,8 @@ def _lost_arguments(rendering: Rendering) -> Iterator[Fault]:
         for index, call, region in _printed_calls(rendering)
     )
     if is_lost and not _encodes_twice(rendering):
-        hint = _arguments_hint(rendering.engine, rendering.messages, rendering.tools)
-        yield Fault("content-dropped", "The template leaves out the arguments of tool calls.", hint)
+        fault = Fault("content-dropped", "The template leaves out the arguments of tool calls.")
+        yield _with_arguments_remedy(fault, rendering.engine, rendering.messages, rendering.tools)
 
 
 def _lost_tools(rendering: Rendering) -> Iterator[Fault]:
