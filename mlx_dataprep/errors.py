@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import shlex
 import sys
 from collections.abc import Iterable
@@ -47,6 +48,15 @@ def first_line(error: BaseException, limit: int = 300) -> str:
 
 def http_status(error: BaseException) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def program(name: str) -> str:
+    """A script of this environment, by its bare name only if the shell would find the same one."""
+    import shutil
+    import sysconfig
+
+    beside, found = os.path.join(sysconfig.get_path("scripts"), name), shutil.which(name)
+    return beside if os.path.exists(beside) and not (found and os.path.samefile(beside, found)) else name
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

@@ -102,6 +102,7 @@ class Manifest(TypedDict, total=False):
     settings: Json
     policies: Json
     waivers: Json
+    demands: Json  # what --answer-schema and --exclude asked of the rows
     splits: dict[str, Json]
     changes: dict[str, int]
     dropped: dict[str, int]

@@ -223,7 +223,7 @@ def _without_model(
     copy: _Version, settings: list[SettingChange], counts: dict[str, int], notes: list[str]
 ) -> list[SettingChange]:
     """The copy's local model is not on this machine. Go on without it, unless it may explain the differing rows."""
-    name, record = copy.record["model"].get("id"), copy.record
+    name, record = (copy.record["model"] or {}).get("id"), copy.record
     if any(counts[kind] for kind in KINDS) and set(record.get("changes") or ()) - {"repeated", "stop_token_added"}:
         raise UsageError(f"The rows of {copy.name} depend on the local model {name}. Name its folder with --model.")
     notes.append(f"The local model {name} was not found, so it is not compared. Name its folder with --model.")

@@ -9,10 +9,12 @@ from mlx_dataprep.checking.report import Report
 from mlx_dataprep.commands.check import AnyPath, DamagedCopy, DataArgument, check_data, resolve_arguments
 from mlx_dataprep.frozen.manifest import REJECTED
 from mlx_dataprep.frozen.reuse import is_frozen_for, remember_local
+from mlx_dataprep.frozen.sequences import has_sequences
 from mlx_dataprep.frozen.split_files import untouched_input
 from mlx_dataprep.frozen.writer import token_settings, write_copy
 from mlx_dataprep.judging.redaction import line_redactor
-from mlx_dataprep.records import FrozenCopy
+from mlx_dataprep.model.chat_template import stored_template
+from mlx_dataprep.records import PAIRED, FrozenCopy
 from mlx_dataprep.storage.paths import expand_home, real_path
 
 
@@ -28,11 +30,17 @@ class FreezeResult:
         return self.copy is not None
 
 
-def freeze_checked(resolved: ResolvedData, checked: Checked) -> FrozenCopy:
-    """Write and verify the copy of a check that passed. Data that already is that copy is returned as it is."""
+def freeze_checked(resolved: ResolvedData, checked: Checked, *, training: bool = False) -> FrozenCopy:
+    """Write and verify the copy of a check that passed. Data that already is that copy is returned as it is.
+
+    With `training`, a copy of preference data is sure to have its token arrays.
+    """
     out, copy = resolved.settings.options.out, resolved.copy
+    paired = [name for name, kind in checked.selection.kinds.items() if kind in PAIRED]
+    if copy and training and not all(has_sequences(copy.path, name) for name in paired):
+        out, copy = None if out and real_path(expand_home(out)) == real_path(copy.path) else out, None
     if not copy or (out and real_path(expand_home(out)) != real_path(copy.path)) or not _is_unchanged(checked, copy):
-        found = write_copy(checked, resolved.earlier, resolved.progress)
+        found = write_copy(checked, resolved.earlier, resolved.progress, out=out, training=training)
         if not found.ok:
             raise DamagedCopy(found.problems)
         copy = found.copy
@@ -46,6 +54,7 @@ def _is_unchanged(checked: Checked, copy: FrozenCopy) -> bool:
     return (
         is_frozen_for(copy.manifest, checked.model)
         and copy.manifest.get("settings") == token_settings(checked.settings)
+        and stored_template(copy.path) == (checked.model and checked.model.chat_template)
         and not _rejected_needs_redacting(checked, copy)
         and all((source := untouched_input(table, rows)) and source.spec.into == name for name, rows in splits.items())
     )

@@ -16,6 +16,7 @@ from mlx_dataprep.errors import SourceError, UsageError
 from mlx_dataprep.findings import quoted
 from mlx_dataprep.frozen.manifest import MANIFEST, BadManifest, parse, read_small
 from mlx_dataprep.frozen.reuse import local_folder
+from mlx_dataprep.model.chat_template import TEMPLATE_FILE
 from mlx_dataprep.records import Json, Manifest
 from mlx_dataprep.settings.fields import Role, coerce
 from mlx_dataprep.settings.merge import OPTION_FIELDS, TRAINER_FIELDS, Settings, flag_name, names_with
@@ -78,6 +79,7 @@ def settings_that_made(manifest: Manifest, folder: Path, given: Settings, paths:
     recorded |= {} if other_kinds else manifest.get("reading") or {}
     types = set() if other_kinds == {".jsonl"} else _source_types(manifest)
     recorded["type"] = "auto" if len(types) > 1 else next(iter(types), None)
+    recorded["chat_template"] = recorded.get("chat_template") and str(folder / TEMPLATE_FILE)
     recorded["splits_from"] = recorded.get("splits_from") and str(folder)
     # Where the sources had the split already, its size was carried over from the record of `split`.
     recorded |= {f"{source.get('split')}_size": None for source in sources}
@@ -126,6 +128,7 @@ def model_defaults(settings: Settings, manifest: Manifest, folder: Path, notes: 
 
 def _token_defaults(settings: Settings, manifest: Manifest, folder: Path, notes: list[str]) -> Json:
     stored = {name: stored_value(manifest.get("settings") or {}, name, folder) for name in names_with(Role.TOKENS)}
+    stored["chat_template"] = stored["chat_template"] and str(folder / TEMPLATE_FILE)
     values = {name: value for name, value in stored.items() if name not in settings.given}
     # A flag for the stock mask replaces an inherited exact one, unless the copy was frozen with both.
     if "mask_prompt" in settings.flags and values.get("train_on"):
@@ -133,7 +136,8 @@ def _token_defaults(settings: Settings, manifest: Manifest, folder: Path, notes:
         if masks != stored["mask_prompt"] or not (masks or values["train_on"] == "all"):
             values["train_on"] = None
             values.pop("template_arg", None)
-    for name in names_with(Role.TOKENS):
+    del stored["chat_template"]  # compared by its text, once it is found
+    for name in stored:
         if manifest.get("model") and (value := values.get(name, settings.value(name))) != stored[name]:
             was, now = setting_text(stored[name]), setting_text(value)
             notes.append(f"{folder} was frozen with {flag_name(name)} {was}; checking afresh for {now}.")

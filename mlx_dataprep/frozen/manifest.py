@@ -33,6 +33,11 @@ def token_files(split: str) -> list[str]:
     return [f"{split}.{name}.npy" for name in ("ids", "trained", "bounds")]
 
 
+def is_side_file(name: str) -> bool:
+    """Whether it is a token array of pairs or KTO rows. Older copies of the same rows have none, and the same id."""
+    return ".sides." in name and name.endswith(".npy")
+
+
 def describe(path: Path, rows: int | None = None, sha256: str | None = None) -> FileEntry:
     """A file's entry under `files`."""
     entry = FileEntry(sha256=sha256 or file_sha256(path), bytes=path.stat().st_size)
@@ -43,7 +48,11 @@ def describe(path: Path, rows: int | None = None, sha256: str | None = None) -> 
 
 def identity(manifest: Mapping[str, Any]) -> str:
     """The copy's id: a hash of the data, the tokenizer's files and the token settings, but of no package version."""
-    data = {name: entry["sha256"] for name, entry in manifest["files"].items() if name not in LOGS}
+    data = {
+        name: entry["sha256"]
+        for name, entry in manifest["files"].items()
+        if name not in LOGS and not is_side_file(name)
+    }
     return json_sha256([data, (manifest.get("model") or {}).get("files"), manifest.get("settings")])[:16]
 
 

@@ -9,10 +9,11 @@ from pathlib import Path
 from mlx_dataprep.checking.check import Checked
 from mlx_dataprep.checking.engines import Tokenizers
 from mlx_dataprep.checking.partition import METHOD
-from mlx_dataprep.frozen.manifest import MANIFEST, is_sealed, parse, read_small, seal
+from mlx_dataprep.frozen.manifest import MANIFEST, is_sealed, is_side_file, parse, read_small, seal
 from mlx_dataprep.frozen.reuse import fingerprint_of, is_same_model, stored_name
 from mlx_dataprep.frozen.split_files import portable_names, write_splits
 from mlx_dataprep.frozen.verify import Verification, verify
+from mlx_dataprep.model.chat_template import TEMPLATE_FILE
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.records import Json, Manifest, ModelEntry, SourceEntry
 from mlx_dataprep.settings.fields import Role
@@ -24,6 +25,7 @@ from mlx_dataprep.storage.paths import expand_home
 
 DEFAULT_HOME = Path("frozen")
 SPLIT_POLICIES = ("valid_size", "test_size", "group_by")
+_RECORD = ("sources", "model", "settings", "policies", "waivers", "demands")
 _WAIVERS = ("allow", "drop", "fix", "deny")
 # Every other setting is left out while it has its default, so that a new setting changes no id and no manifest.
 _ALWAYS_RECORDED = {
@@ -33,7 +35,9 @@ _ALWAYS_RECORDED = {
 
 
 def token_settings(settings: Settings) -> Json:
-    return _recorded(settings, names_with(Role.TOKENS))
+    recorded = _recorded(settings, names_with(Role.TOKENS))
+    # A template is stored in the copy, so the id follows its text and not the name that it was given by.
+    return recorded | {"chat_template": TEMPLATE_FILE} if "chat_template" in recorded else recorded
 
 
 def _recorded(settings: Settings, names: Iterable[str]) -> Json:
@@ -138,33 +142,48 @@ def _carry_over(earlier: Manifest, policies: Json, waivers: Json) -> None:
         waivers["fix"] = sorted({*fixes, *waivers.get("fix", ())})
 
 
-def write_copy(checked: Checked, earlier: Manifest, progress: Progress) -> Verification:
-    """Write the copy and verify it. If the same copy is there already, verify that one instead."""
-    out = checked.settings.options.out
+def write_copy(
+    checked: Checked, earlier: Manifest, progress: Progress, *, out: str | None, training: bool
+) -> Verification:
+    """Write the copy and verify it. If the same copy is there already, verify that one instead.
+
+    For `training`, an older copy of preference data does not serve, since it lacks the token arrays.
+    """
     body = _body(checked, earlier)
-    record = json_sha256([body[key] for key in ("sources", "model", "settings", "policies", "waivers")])
+    record = json_sha256([body[key] for key in _RECORD if key in body])
     near = expand_home(out) if out else DEFAULT_HOME / record[:16]
     refuse_inputs(near, checked.table.files)
     with draft_folder(near) as draft:
         manifest = seal(draft, "frozen", {"files": write_splits(checked, draft, progress), **body})
         # Other sources, weights, policies or waivers can lead to the same id, but they need their own record.
-        places = [near] if out else [DEFAULT_HOME / manifest["id"], DEFAULT_HOME / f"{manifest['id']}-{record[:6]}"]
+        suffixes = ("", f"-{record[:6]}", f"-{json_sha256([record, _sides(manifest)])[:6]}")
+        places = [near] if out else [DEFAULT_HOME / (manifest["id"] + suffix) for suffix in suffixes]
         for target in places:
             if not contents(target):
                 publish(draft, target, read_only=True)
                 return verify(target)
-            if is_sealed(target):
-                found = verify(target)
-                if found.ok and _is_same(found.manifest, manifest):
+            if not is_sealed(target):
+                continue
+            found = verify(target)
+            if not found.ok and (not out or found.id == manifest["id"]):
+                return found
+            if found.ok and _is_same(found.manifest, manifest):
+                if not training or _sides(found.manifest) == _sides(manifest):
                     os.chmod(target, 0o555)  # a run may have been killed just before it did this
                     return found
-                if not found.ok and (not out or found.id == manifest["id"]):
-                    return found
+                if out:
+                    progress.note(f"{out} lacks the tokens to train on, so a copy that has them goes under frozen/.")
+                    return write_copy(checked, earlier, progress, out=None, training=True)
     raise occupied(places[-1])
+
+
+def _sides(manifest: Manifest) -> Json:
+    return {name: entry for name, entry in manifest["files"].items() if is_side_file(name)}
 
 
 def _is_same(stored: Manifest, new: Manifest) -> bool:
     """Whether two manifests describe one copy. Versions and the wording of rejected.jsonl may differ."""
     return is_same_model(stored.get("model"), new["model"]) and all(
-        stored.get(key) == new.get(key) for key in ("kind", "id", "sources", "policies", "waivers", "dropped")
+        stored.get(key) == new.get(key)
+        for key in ("kind", "id", "sources", "policies", "waivers", "demands", "dropped")
     )

@@ -23,6 +23,7 @@ class Role(Flag):
     TOKENS = auto()  # changes a row's tokens or mask, and so the frozen copy's id
     LOOP = auto()  # needs our training loop; plain mlx_lm.lora cannot do it
     RESUME = auto()  # must match on resume
+    SWEEP = auto()  # may differ between a sweep's candidates, since it changes neither the rows nor the batches
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ _FIELDS = TRAINER_FIELDS | OPTION_FIELDS
 _AXOLOTL_OPTIONS = {"val_set_size": "valid_size", "dataset_processes": "workers", "dataset_prepared_path": "out"}
 # Options that set one of `lora_parameters`, which mlx-lm takes from a YAML file only.
 _LORA_OPTIONS = {"rank": "rank", "lora_scale": "scale"}
-_MIX_KEYS = ("datasets", "test_datasets", "rl", "chat_template", "train_on_inputs")
+_MIX_KEYS = ("datasets", "test_datasets", "rl", "chat_template", "chat_template_jinja", "train_on_inputs")
 # What other trainers, and older mlx-lm releases, call a setting.
 _OTHER_NAMES = {
     "lora_layers": "num_layers",
@@ -44,6 +44,11 @@ _OTHER_NAMES = {
     "wandb": "report_to: wandb",
     "num_epochs": "epochs, under dataprep:",
     "num_train_epochs": "epochs, under dataprep:",
+    **dict.fromkeys(("target_modules", "lora_target_modules", "lora_target"), "keys, under lora_parameters:"),
+    **dict.fromkeys(("layers_to_transform", "lora_target_linear"), "num_layers; every linear layer in those is tuned"),
+    "peft_use_dora": "fine_tune_type: dora",
+    "max_grad_norm": "grad_clip, under dataprep:",
+    "r": "rank, under lora_parameters:",
     "lora_r": "rank, under lora_parameters:",
     "lora_rank": "rank, under lora_parameters:",
     "rank": "rank, under lora_parameters:",
@@ -174,7 +179,7 @@ def _unknown(name: str, *, ours: bool) -> Fault:
     here, there = (OPTION_FIELDS, TRAINER_FIELDS) if ours else (TRAINER_FIELDS, OPTION_FIELDS)
     if name == "strict" and not ours:
         hint = "Remove Axolotl's strict. For --strict, put strict under dataprep:"
-    elif name in there:
+    elif name in there and name not in _OTHER_NAMES:
         hint = f"Move {name} {'to the top level' if ours else 'under dataprep:'}"
     elif right := _OTHER_NAMES.get(name) or closest(name, [*here, "dataprep", *_MIX_KEYS]):
         hint = f"Use {right}"

@@ -42,10 +42,14 @@ class Options:
         None, "By default dpo for pairs, kto for labelled rows, and else sft.", DATA, role=Role.LOOP | Role.RESUME
     )
     beta: float | None = setting(
-        None, "A preference objective's β: 0.1, or 2 for simpo.", DATA, least=1e-9, role=Role.LOOP | Role.RESUME
+        None,
+        "A preference objective's β: 0.1, or 2 for simpo.",
+        DATA,
+        least=1e-9,
+        role=Role.LOOP | Role.RESUME | Role.SWEEP,
     )
     gamma: float | None = setting(
-        None, "SimPO's margin γ; 0.5 by default.", DATA, least=0, role=Role.LOOP | Role.RESUME
+        None, "SimPO's margin γ; 0.5 by default.", DATA, least=0, role=Role.LOOP | Role.RESUME | Role.SWEEP
     )
 
     strict: bool = setting(False, "Accept only plain alternating chats in clean UTF-8.", RULES)
@@ -151,6 +155,14 @@ class Options:
         least=2,
         role=Role.LOOP,
     )
+    max_shapes: int | None = setting(
+        None,
+        "With --batch-tokens, compile at most this many batch shapes.",
+        PLANNING,
+        metavar="N",
+        least=1,
+        role=Role.LOOP,
+    )
     shared_start: bool = setting(
         True, "With --train-on, compute the tokens that a batch's rows share once.", PLANNING, role=Role.LOOP
     )
@@ -164,8 +176,10 @@ class Options:
     out: str | None = setting(None, "The frozen copy's folder; frozen/<id> by default.", SHAPING, metavar="DIR")
     trial: bool | None = setting(None, "First measure the widest batch. The default on a GPU.", RUNNING)
     stock: bool = setting(False, "Run the unmodified mlx_lm.lora, without the guards.", RUNNING)
-    rank: int | None = setting(None, "LoRA's rank; 8 by default.", RUNNING, metavar="N", least=1)
-    lora_scale: float | None = setting(None, "LoRA's scale; 20 by default.", RUNNING, metavar="N", least=1e-9)
+    rank: int | None = setting(None, "LoRA's rank; 8 by default.", RUNNING, metavar="N", least=1, role=Role.SWEEP)
+    lora_scale: float | None = setting(
+        None, "LoRA's scale; 20 by default.", RUNNING, metavar="N", least=1e-9, role=Role.SWEEP
+    )
     sweep: tuple[str, ...] = setting(
         (),
         "Try these values of a setting, and keep the best run. Repeats.",
@@ -184,7 +198,7 @@ class Options:
         role=Role.LOOP,
     )
     grad_clip: float | None = setting(
-        None, "Clip gradients to this norm.", RUNNING, metavar="NORM", least=1e-12, role=Role.LOOP
+        None, "Clip gradients to this norm.", RUNNING, metavar="NORM", least=1e-12, role=Role.LOOP | Role.SWEEP
     )
     resume: bool = setting(False, "Continue from the last checkpoint.", RUNNING, role=Role.LOOP)
     overwrite: bool = setting(False, "Replace an adapter that is already there.", RUNNING)

@@ -23,12 +23,16 @@ class Trainer:
 
     train: bool = setting(False, "Implied unless only --test is given.", TRAINER)
     test: bool = setting(False, "Evaluate on the test split.", TRAINER)
-    fine_tune_type: Literal["lora", "dora", "full"] = setting("lora", "What to tune.", TRAINER, role=Role.RESUME)
-    optimizer: Literal["adam", "adamw", "muon", "sgd", "adafactor"] = setting("adam", "The optimizer.", TRAINER)
-    num_layers: int = setting(16, "Layers to tune, from the top; -1 for all.", TRAINER, role=Role.RESUME)
+    fine_tune_type: Literal["lora", "dora", "full"] = setting(
+        "lora", "What to tune.", TRAINER, role=Role.RESUME | Role.SWEEP
+    )
+    optimizer: Literal["adam", "adamw", "muon", "sgd", "adafactor"] = setting(
+        "adam", "The optimizer.", TRAINER, role=Role.SWEEP
+    )
+    num_layers: int = setting(16, "Layers to tune, from the top; -1 for all.", TRAINER, role=Role.RESUME | Role.SWEEP)
     iters: int = setting(1000, "Batches to train on.", TRAINER, least=1)
-    learning_rate: float = setting(1e-5, "The learning rate.", TRAINER, least=0)
-    grad_accumulation_steps: int = setting(1, "Batches per update.", TRAINER, least=1)
+    learning_rate: float = setting(1e-5, "The learning rate.", TRAINER, least=0, role=Role.SWEEP)
+    grad_accumulation_steps: int = setting(1, "Batches per update.", TRAINER, least=1, role=Role.SWEEP)
     grad_checkpoint: bool = setting(False, "Recompute activations to save memory.", TRAINER)
     val_batches: int = setting(25, "Batches per validation; -1 for all.", TRAINER, least=-1)
     test_batches: int = setting(500, "Batches in the test; -1 for all.", TRAINER, least=-1)
