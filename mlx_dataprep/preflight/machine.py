@@ -47,7 +47,7 @@ def stated_budget(options: Options) -> Budget | None:
             size = parse_size(options.memory)
         if size < 2**10:
             raise ValueError("memory", f"{quoted(options.memory)} is no memory size.", "Give a unit, as in 10GiB.")
-        budget = Budget(size, "--memory", metal=budget is not None or sys.platform == "darwin", stated=True)
+        budget = Budget(size, "--memory", metal=budget is not None or is_mac(), stated=True)
     return budget
 
 
@@ -64,11 +64,15 @@ def find_budget(options: Options, cache: Cache, *, launching: bool = False) -> B
         stated = stated_budget(options)
     if stated and (options.memory is not None or not launching):
         return stated
-    if sys.platform == "darwin":
+    if is_mac():
         key = ("device", sysctl("hw.memsize", "kern.osversion", "iogpu.wired_limit_mb"))
         if working_set := cache.fetch(key, Device, this_device).working_set:
             return Budget(working_set, "Metal's share of this Mac", metal=True)
     return stated or Budget(_total_memory(), "this machine's memory", metal=False)
+
+
+def is_mac() -> bool:
+    return sys.platform == "darwin"
 
 
 def this_device() -> Device:

@@ -3,14 +3,13 @@
 import os
 import platform
 import shutil
-import sys
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from mlx_dataprep.errors import first_line
 from mlx_dataprep.findings import size_text
 from mlx_dataprep.preflight.disk import nearest_existing
-from mlx_dataprep.preflight.machine import sysctl, this_device
+from mlx_dataprep.preflight.machine import is_mac, sysctl, this_device
 from mlx_dataprep.preflight.run import version_fault
 from mlx_dataprep.version import versions
 
@@ -30,7 +29,7 @@ def machine_checks() -> list[Check]:
 
 
 def _system() -> list[Check]:
-    mac = sys.platform == "darwin"
+    mac = is_mac()
     name = f"macOS {platform.mac_ver()[0]}" if mac else platform.system()
     system = Check("system", "ok", f"{name} on {platform.machine()}", value=platform.machine())
     if mac and sysctl("sysctl.proc_translated") == "1":
@@ -51,7 +50,7 @@ def _device() -> list[Check]:
     ]
     if device.working_set is None:
         hint = "Training would run slowly on the CPU. You can check data here, and plan with --machine m4-16gb."
-        if sys.platform == "darwin":
+        if is_mac():
             hint = "Training would run slowly on the CPU. A virtual machine or a sandbox may hide the GPU."
         return [*checks, Check("metal", "warning", "not available", hint, False)]
     usable = Check("working-set", "ok", f"{size_text(device.working_set)} for a run", value=device.working_set)

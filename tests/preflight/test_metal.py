@@ -1,6 +1,5 @@
 """The plan for a Mac: its fused kernels, and that it is the same on whichever machine makes it."""
 
-import sys
 from dataclasses import asdict
 
 import mlx.core as mx
@@ -38,7 +37,7 @@ def become_a_mac(monkeypatch):
         def attention(*arrays, real=mx.fast.scaled_dot_product_attention, **options):
             return unexportable() if device[0] == mx.gpu else real(*arrays, **options)
 
-        monkeypatch.setattr(sys, "platform", "darwin")
+        monkeypatch.setattr("mlx_dataprep.preflight.machine.is_mac", lambda: True)
         monkeypatch.setattr(mx, "default_device", lambda: device[0])
         monkeypatch.setattr(mx, "set_default_device", lambda new: device.__setitem__(0, new))
         monkeypatch.setattr(mx.metal, "is_available", lambda: True)
