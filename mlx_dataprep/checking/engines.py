@@ -1,7 +1,7 @@
 """Chooses the engine, and compares a fast one with mlx-lm for as long as it runs."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from mlx_dataprep.checking.report import ModelInfo
 from mlx_dataprep.checking.workers import Pool
 from mlx_dataprep.errors import DataprepError, first_line
+from mlx_dataprep.model.embeddings import new_tokens, untrained_tokens
 from mlx_dataprep.model.engine import REFERENCE, Engine, Probe, SpotCheck, TokenizerInfo
 from mlx_dataprep.model.files import ModelFiles
 from mlx_dataprep.progress import Progress
@@ -67,7 +68,16 @@ class Tokenizers:
 
     @cached_property
     def info(self) -> TokenizerInfo:
-        return self._cache.fetch(("facts", self.key), TokenizerInfo, lambda: self.reference.info)
+        info = self._cache.fetch(("facts", self.key), TokenizerInfo, lambda: self.reference.info)
+        if not (tokens := new_tokens(self.files, info)):
+            return info
+        key = ("untrained", self.files.identity, tokens)
+        if (untrained := self._cache.get(key, list[str])) is None:
+            if (untrained := untrained_tokens(self.files, tokens)) is None:
+                self._progress.note(f"Cannot read the embeddings of {self.files.id} to see if it knows the template.")
+                return info
+            self._cache.put(key, untrained)
+        return replace(info, untrained_tokens=untrained)
 
     @property
     def model_info(self) -> ModelInfo:

@@ -41,7 +41,7 @@ def use_template(tokenizer: Any, template: ChatTemplate | None) -> None:
 
 def stop_tokens(tokenizer: Any) -> dict[str, int]:
     """The text and id of each token at which an mlx-lm tokenizer stops, with the one that ends an answer first."""
-    known = [id for id in sorted(tokenizer.eos_token_ids) if 0 <= id < len(tokenizer)]
+    known = [id for id in sorted(tokenizer.eos_token_ids) if id >= 0]
     ends = {text: id for text, id in turn_ends(tokenizer).items() if id in known}
     return ends | {text: id for id in known if (text := tokenizer.decode([id]))}
 

@@ -3,7 +3,7 @@
 import re
 from array import array
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -41,6 +41,10 @@ class TokenizerInfo:
     unknown_id: int | None
     lossy: str  # an RE2 pattern that matches every text of which the tokenizer may lose something
     variables: list[str] | None  # the names that the template reads; None if it is not Jinja
+    answer_end: str | None = None  # the control token or marker with which the template ends an answer
+    template_tokens: dict[str, int] = field(default_factory=dict)  # the control tokens of a plain chat
+    missing_tokens: list[str] = field(default_factory=list)  # a --chat-template's markers that are not tokens here
+    untrained_tokens: list[str] = field(default_factory=list)  # of `template_tokens`; only `Tokenizers` reads weights
 
     @cached_property
     def control_pattern(self) -> re.Pattern[str]:

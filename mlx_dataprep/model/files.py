@@ -52,6 +52,12 @@ class ModelFiles:
         """`config.json`; empty for a folder that holds only a tokenizer."""
         return self.read_json("config.json")
 
+    @property
+    def stop_ids(self) -> list[int]:
+        """The stop tokens that the configuration names. The tokenizer's end token is one too."""
+        ids = self.read_json("generation_config.json").get("eos_token_id") or self.config.get("eos_token_id")
+        return ids if isinstance(ids, list) else [] if ids is None else [ids]
+
     @cached_property
     def hashes(self) -> dict[str, str]:
         """The SHA-256 of each file that affects tokenization."""

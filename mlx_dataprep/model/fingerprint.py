@@ -8,13 +8,13 @@ records store it, so the formula must not change.
 import hashlib
 import json
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from mlx_dataprep.model.tensor_files import stored_tensors
+
 _READ_WHOLE = 2**26  # a model up to this size is not sampled
 _WINDOWS, _WINDOW_BYTES = 8, 2**12
-_MAX_HEADER_BYTES = 100 * 2**20
 
 
 class _Tensor(NamedTuple):
@@ -46,14 +46,10 @@ def _windows(size: int) -> list[tuple[int, int]]:
 
 def _tensors(stream: BinaryIO) -> list[_Tensor]:
     """The tensors that the header lists. A damaged file counts as one tensor; the check reports the damage."""
-    size, length = os.fstat(stream.fileno()).st_size, int.from_bytes(stream.read(8), "little")
-    with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError):
-        header = json.loads(stream.read(min(length, _MAX_HEADER_BYTES)))
-        header.pop("__metadata__", None)
-        tensors = []
-        for name, entry in header.items():
-            start, end = (8 + length + int(offset) for offset in entry["data_offsets"])
-            tensors.append(_Tensor(json.dumps([name, entry["dtype"], entry["shape"]]), start, end - start))
-        if all(0 <= each.start <= each.start + each.size <= size for each in tensors):
-            return tensors
-    return [_Tensor(str(size), 0, size)]
+    size, tensors = os.fstat(stream.fileno()).st_size, stored_tensors(stream)
+    if tensors is None or not all(0 <= each.start <= each.end <= size for each in tensors.values()):
+        return [_Tensor(str(size), 0, size)]
+    return [
+        _Tensor(json.dumps([name, each.dtype, each.shape]), each.start, each.end - each.start)
+        for name, each in tensors.items()
+    ]

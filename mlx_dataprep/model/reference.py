@@ -12,11 +12,12 @@ from typing import Any
 
 from mlx_dataprep.errors import ModelError, UsageError, first_line
 from mlx_dataprep.model.alphabet import lossy_pattern
-from mlx_dataprep.model.chat_template import use_template
+from mlx_dataprep.model.chat_template import TemplateMarkup, use_template
 from mlx_dataprep.model.engine import REFERENCE, Batch, RenderError, TokenizerInfo
 from mlx_dataprep.model.files import ModelFiles
 from mlx_dataprep.model.jinja import date_format, needles, variable_names
 from mlx_dataprep.records import Message
+from mlx_dataprep.version import NEWEST_TESTED_MLX_LM
 
 _EXCHANGE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
 
@@ -42,9 +43,11 @@ def load_tokenizer(model: ModelFiles, trust_remote_code: bool) -> Any:
     except ImportError as error:
         raise ModelError(f"mlx-lm does not load: {first_line(error)}. Run 'mlx-dataprep doctor'.") from None
 
-    stops = model.read_json("generation_config.json").get("eos_token_id") or model.config.get("eos_token_id")
+    arguments = str(model.folder), {"trust_remote_code": trust_remote_code}, model.stop_ids or None
+    with _known_interface():
+        inspect.signature(utils.load_tokenizer).bind(*arguments)
     try:
-        tokenizer = utils.load_tokenizer(str(model.folder), {"trust_remote_code": trust_remote_code}, stops)
+        tokenizer = utils.load_tokenizer(*arguments)
     except Exception as error:  # transformers raises whatever the broken file leads to
         if "trust_remote_code" in str(error):
             raise ModelError(
@@ -55,10 +58,28 @@ def load_tokenizer(model: ModelFiles, trust_remote_code: bool) -> Any:
             "Name a model that has tokenizer files."
         ) from None
     # Without its files, transformers can build an empty tokenizer from the model type alone.
-    if not tokenizer.encode("a", add_special_tokens=False) or len(tokenizer._tokenizer) < 16:
-        raise ModelError(f"{model.id} has no tokenizer files. Name a model that has them.")
-    use_template(tokenizer, model.chat_template)
+    with _known_interface():
+        if not tokenizer.encode("a", add_special_tokens=False) or len(_wrapped(tokenizer)) < 16:
+            raise ModelError(f"{model.id} has no tokenizer files. Name a model that has them.")
+        use_template(tokenizer, model.chat_template)
     return tokenizer
+
+
+@contextmanager
+def _known_interface() -> Iterator[None]:
+    """Report a name or a signature that a newer mlx-lm has changed. No check can run without its tokenizer."""
+    try:
+        yield
+    except (AttributeError, TypeError) as error:
+        raise ModelError(
+            f"This mlx-lm loads tokenizers in a way that mlx-dataprep does not know ({first_line(error, 120)}). "
+            f"Install mlx-lm {NEWEST_TESTED_MLX_LM}, or a newer mlx-dataprep."
+        ) from None
+
+
+def _wrapped(tokenizer: Any) -> Any:
+    """transformers' tokenizer within mlx-lm's, which passes its methods on."""
+    return tokenizer.get_vocab.__self__
 
 
 def _validate_template_arguments(arguments: Mapping[str, Any]) -> None:
@@ -84,7 +105,11 @@ class ReferenceEngine:
         self.tokenizer = load_tokenizer(model, trust_remote_code)
         self.template_arguments = dict(template_arguments or {})
         _validate_template_arguments(self.template_arguments)
-        self.info = self._tokenizer_info()
+        with _known_interface():
+            self._inner = _wrapped(self.tokenizer)
+            # If mlx-lm renames this, a fast engine's probes still show that the Jinja template is not the one in use.
+            self._python_template = getattr(self.tokenizer, "_chat_template", None)
+            self.info = self._tokenizer_info(is_replaced=model.chat_template is not None)
 
     def render(self, messages: list[Message], tools: list[Any] | None, prompt: bool = False) -> str:
         return self._apply(messages, tools, prompt, tokenize=False)
@@ -111,7 +136,7 @@ class ReferenceEngine:
     @cached_property
     def templates(self) -> dict[str, str]:
         """The Jinja templates by name. Empty if the model renders through Python."""
-        if self.tokenizer._chat_template is not None:
+        if self._python_template is not None:
             return {}
         source = self.tokenizer.chat_template
         return {"default": source} if isinstance(source, str) else dict(source or {})
@@ -119,14 +144,14 @@ class ReferenceEngine:
     @property
     def template_context(self) -> dict[str, Any]:
         """The variables that mlx-lm and transformers give the template for every row."""
-        defaults = {"documents": None, "enable_thinking": self.tokenizer.has_thinking}
+        defaults = {"documents": None, "enable_thinking": bool(self.info.think_tags)}
         return self.tokenizer.special_tokens_map | defaults | self.template_arguments
 
     @cached_property
     def normalizes_messages(self) -> bool:
         """Whether transformers takes null fields out of a message before rendering it. It does from 5.23 on."""
         messages, template = [_EXCHANGE[0] | {"name": None}], "{{ 'name' in messages[0] }}"
-        return self.tokenizer._tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False) != "True"
+        return self._inner.apply_chat_template(messages, chat_template=template, tokenize=False) != "True"
 
     @property
     def additions(self) -> tuple[list[int], list[int]]:
@@ -143,7 +168,7 @@ class ReferenceEngine:
     @property
     def is_ordinary(self) -> bool:
         """Whether this is a `tokenizers` tokenizer and a Jinja template, with no Python code of its own."""
-        inner = self.tokenizer._tokenizer
+        inner = self._inner
         methods = [getattr(type(inner), name, None) for name in ("apply_chat_template", "encode", "_encode_plus")]
         return (
             hasattr(inner, "backend_tokenizer")
@@ -153,18 +178,18 @@ class ReferenceEngine:
             and (bool(self.templates) or not self.info.has_template)
         )
 
-    def _tokenizer_info(self) -> TokenizerInfo:
-        tokenizer = self.tokenizer
+    def _tokenizer_info(self, *, is_replaced: bool) -> TokenizerInfo:
+        tokenizer, markup = self.tokenizer, TemplateMarkup(self.tokenizer)
         added = dict(tokenizer.added_tokens_decoder)
-        stops = {self.decode([id]): id for id in sorted(tokenizer.eos_token_ids) if 0 <= id < len(tokenizer._tokenizer)}
+        stops = {self.decode([id]): id for id in sorted(tokenizer.eos_token_ids) if 0 <= id < len(self._inner)}
         source = "\n".join(self.templates.values())
-        python = tokenizer._chat_template or type(tokenizer._tokenizer).apply_chat_template
+        python = self._python_template or type(self._inner).apply_chat_template
         identity = source or (inspect.getsource(inspect.getmodule(python) or python))
         structural = self._structural_ids()
         controls = {id: token for id, token in added.items() if token.special or id in structural}
         # Whitespace and plain words can be tokens of their own, and are ordinary text all the same.
         controls = {id: t for id, t in controls.items() if t.content.strip() and (t.special or not t.content.isalnum())}
-        is_sanitized = getattr(tokenizer._tokenizer, "sanitize_control_tokens", False)
+        is_sanitized = getattr(self._inner, "sanitize_control_tokens", False)
         return TokenizerInfo(
             has_template=bool(tokenizer.has_chat_template),
             template_sha256=hashlib.sha256(identity.encode()).hexdigest() if tokenizer.has_chat_template else None,
@@ -174,17 +199,20 @@ class ReferenceEngine:
             stops={text: id for text, id in stops.items() if text},
             controls=[] if is_sanitized else sorted(token.content for token in controls.values()),
             cuts={token.content: id for id, token in sorted(controls.items()) if self._is_cut(token, id)},
-            think_tags=[tag for tag in (tokenizer.think_start, tokenizer.think_end) if tag],
+            think_tags=[tag for name in ("think_start", "think_end") if (tag := getattr(tokenizer, name, None))],
             needles=sorted({needle for template in self.templates.values() for needle in needles(template)}),
             date_format=date_format(source),
             unknown_id=(unknown := self._unknown_id()),
             lossy=lossy_pattern(self, unknown),
             variables=sorted(set().union(*map(variable_names, self.templates.values()))) if self.templates else None,
+            answer_end=markup.answer_end,
+            template_tokens={text: markup.ids[text] for text in markup.used if text in markup.ids},
+            missing_tokens=[text for text in markup.used if is_replaced and text not in markup.ids],
         )
 
     def _unknown_id(self) -> int | None:
         """The model's own unknown token comes first. Configs often name the end token, which is never used so."""
-        backend = getattr(self.tokenizer._tokenizer, "backend_tokenizer", None)
+        backend = getattr(self._inner, "backend_tokenizer", None)
         if backend and (token := getattr(backend.model, "unk_token", None)):
             return backend.token_to_id(token)
         if backend and type(backend.model).__name__ == "Unigram":

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from mlx_dataprep.findings import Fault, Remedy, plural
+from mlx_dataprep.model.engine import TokenizerInfo
 from mlx_dataprep.model.exact_mask import Masked, turn_start
 from mlx_dataprep.model.rendering import Rendering
 from mlx_dataprep.rules.inputs import Rendered
@@ -102,7 +103,16 @@ def no_stop_token(row: Rendered) -> Iterator[Fault]:
         end = extent[1] if extent else rendering.previous_end(len(rendering.text))
         after = rendering.ids[max(rendering.boundary(end)[0], rendering.offset) :]
         if rendering.offset < len(rendering.ids) and set(row.engine.info.stops.values()).isdisjoint(after):
-            yield Fault("no-stop-token", "No trained stop token follows the answer.")
+            yield _without_stop(row.engine.info)
+
+
+def _without_stop(info: TokenizerInfo) -> Fault:
+    fault = Fault("no-stop-token", "No trained stop token follows the answer.")
+    if info.answer_end is None or info.answer_end in info.stops:
+        return fault
+    # An exact mask alone would add a stop token after that marker, and leave the marker to be printed.
+    hint = f"Make the template's {info.answer_end} one, as turn-end-printed says, or use {{}}."
+    return fault.offering(Remedy.unsafe(chat_template="plain"), hint=hint)
 
 
 def _open_turns(masked: Masked, last: int | None) -> Iterator[Fault]:
