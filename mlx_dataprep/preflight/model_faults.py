@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from mlx_dataprep.errors import closest, first_line
+from mlx_dataprep.errors import closest, first_line, program
 from mlx_dataprep.findings import Fault, Remedy, plural, quoted
 from mlx_dataprep.model.files import WEIGHT_FILES, has_weights
 from mlx_dataprep.preflight.memory import Blueprint, Tuning
@@ -64,7 +64,9 @@ def _weight_faults(work: Workload, launching: bool) -> Iterator[Fault]:
     model = work.estimator.files
     local, files = model.revision is None, weight_files(model.folder)
     soft = not (local or launching)  # the Hub's cache on the training machine is another one
-    again = "Copy or download the model again." if local else f"Run: hf download {model.id} --force-download"
+    again = (
+        "Copy or download the model again." if local else f"Run: {program('hf')} download {model.id} --force-download"
+    )
     # mlx-lm finds the weights with glob, and does not escape the folder's name.
     pattern = str(model.folder / WEIGHT_FILES[0])
     misread = set(glob.glob(pattern)) != set(glob.glob(f"{glob.escape(str(model.folder))}/{WEIGHT_FILES[0]}"))
@@ -125,7 +127,7 @@ def _nan_faults(blueprint: Blueprint, tuning: Tuning) -> Iterator[Fault]:
         hint = f"Remove optimizer_config.{name}'s values to use the defaults. An eps must be above 0, such as 1e-8."
         if dtype == "float16":
             message += " Its eps and the squared gradients round to 0 in that type."
-            hint = "Use --fine-tune-type lora, or convert the model with mlx_lm.convert --dtype bfloat16."
+            hint = f"Use --fine-tune-type lora, or convert the model with {program('mlx_lm.convert')} --dtype bfloat16."
         yield Fault("invalid-setting", message, hint)
 
 

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from mlx_dataprep.errors import first_line
+from mlx_dataprep.errors import first_line, program
 from mlx_dataprep.findings import size_text
 from mlx_dataprep.preflight.disk import nearest_existing
 from mlx_dataprep.preflight.machine import is_mac, sysctl, this_device
@@ -91,7 +91,7 @@ def _software() -> list[Check]:
 def _login() -> Check:
     from huggingface_hub import get_token
 
-    hint = "Gated and private models need 'hf auth login'."
+    hint = f"Gated and private models need '{program('hf')} auth login'."
     try:
         found = bool(get_token())
     except (OSError, ValueError):
