@@ -9,7 +9,7 @@ from mlx_dataprep.checking.report import Report
 from mlx_dataprep.checking.tally import Tally
 from mlx_dataprep.exports.place import Destination
 from mlx_dataprep.findings import Finding
-from mlx_dataprep.judging.policy import LEFT_OUT, RulePolicy
+from mlx_dataprep.judging.policy import RulePolicy
 from mlx_dataprep.records import Manifest
 
 _LEFT_OUT = "The row is left out, and listed in the export's rejected.jsonl."
@@ -46,7 +46,7 @@ class Outcome:
     def _as_shown(self, finding: Finding) -> Finding:
         """Reword a hint about the frozen copy for an export, and name a pipe rather than its temporary copy."""
         file = finding.file and finding.file.removeprefix(f"{self._pipe_copies}/")
-        return replace(finding, file=file, hint=_LEFT_OUT if finding.hint == LEFT_OUT else finding.hint)
+        return replace(finding, file=file, hint=_LEFT_OUT if finding.left_out else finding.hint)
 
     def to_json(self) -> dict[str, Any]:
         written = {name: self.manifest.get(name) for name in ("id", "format", "dtype", "splits")}

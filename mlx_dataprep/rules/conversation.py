@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from mlx_dataprep.errors import did_you_mean
-from mlx_dataprep.findings import Fault, quoted
+from mlx_dataprep.findings import Fault, Remedy, quoted
 from mlx_dataprep.formats.detect import conversion_flags, looks_like
 from mlx_dataprep.model.engine import THINK_TAG
-from mlx_dataprep.records import REASONING_KEYS, Example, Json, Kind, Message
+from mlx_dataprep.records import PAIRED, REASONING_KEYS, Example, Json, Kind, Message
 from mlx_dataprep.rules.inputs import Row
 from mlx_dataprep.rules.registry import Level, Reads, chat, rule
 from mlx_dataprep.rules.rewriting import map_messages
@@ -22,7 +22,8 @@ _FIELDS = {"role", "content", "name", "tool_calls", "tool_call_id", "weight", *R
 _FOREIGN_MARKS = ("loss_weight", "train", "training", "loss")
 _WRITTEN_CALL = re.compile(r'(?:tool|function)[_ ▁]?call|<function|"(?:arguments|parameters)"|^Action:', re.I | re.M)
 _CALL_OR_REASONING = re.compile(f"{THINK_TAG}|<tool_call>|<function")
-CONVERT_HINT = "Add --type auto to convert it on the way."
+CONVERT = Remedy.safe(type="auto")
+CONVERT_HINT = f"Add {CONVERT} to convert it on the way."
 _SPEAKER_KEYS = {"role", "author", "speaker", "sender", "from"}
 _STRICT_HINT = "Remove the field, or --strict."
 _QUESTION, _ANSWER = chat("Hi", "Hello")["messages"]
@@ -47,8 +48,9 @@ def unknown_role(row: Row) -> Iterator[Fault]:
         if role in ROLES and role not in known:
             yield Fault("unknown-role", f"--strict allows no {role} message.", "Remove --strict.")
         elif role not in known:
-            hint = CONVERT_HINT if role.lower() in (*_FOREIGN_ROLES, *ROLES) else ""
-            yield Fault("unknown-role", f"The role {quoted(role, 20)} is unknown.{did_you_mean(role, known)}", hint)
+            fault = Fault("unknown-role", f"The role {quoted(role, 20)} is unknown.{did_you_mean(role, known)}")
+            is_foreign = role.lower() in (*_FOREIGN_ROLES, *ROLES)
+            yield fault.offering(CONVERT, hint=CONVERT_HINT) if is_foreign else fault
 
 
 def _join_turns(row: Row) -> Iterator[Json]:
@@ -115,6 +117,7 @@ def _with_known_roles(row: Row) -> list[list[Message]]:
     harm="Some templates raise. With the others the model learns conversations that it will never meet.",
     hint="Join one speaker's turns with --fix role-order, or use --drop role-order.",
     fix=_join_turns,
+    fix_is_safe=True,
     example={"messages": [_QUESTION, _QUESTION, _ANSWER]},
 )
 def role_order(row: Row) -> Iterator[Fault]:
@@ -151,6 +154,7 @@ def _order_faults(messages: list[Message], strict: bool) -> Iterator[Fault]:
     harm="With --mask-prompt the last message is the one trained, so the model learns to write questions.",
     hint="Trim what follows the last answer with --fix no-final-answer, or use --drop no-final-answer.",
     fix=_trim_after_last_answer,
+    fix_is_safe=True,
     example=chat("Hi", "Hello", "Thanks!"),
 )
 def no_final_answer(row: Row) -> Iterator[Fault]:
@@ -240,15 +244,15 @@ def _listed(keys: list[str]) -> str:
     Reads.STRUCTURE,
     Level.ERROR,
     harm="mlx_lm.lora ignores such marks, and trains on what was meant to be left out.",
-    hint="Use --train-on assistant, which honours the marks.",
+    hint="Use {}, which honours the marks.",
     example={"messages": [_QUESTION, _ANSWER | {"weight": 0}, _QUESTION, _ANSWER]},
-    remedy={"train_on": "assistant"},
+    remedies=(Remedy.safe(train_on="assistant"),),
 )
 def ignored_weight(row: Row) -> Iterator[Fault]:
     """A message weight or segment label under the stock mask."""
     if row.example.kind is Kind.SEGMENTS and not row.settings.train_on:
         yield Fault("ignored-weight", "The stock mask has no use for a segment's label.")
-    for messages in row.conversations:
+    for messages in row.conversations if row.example.kind not in PAIRED else ():  # pairs always have an exact mask
         yield from _mark_faults(messages, row.settings)
 
 
@@ -256,8 +260,11 @@ def _mark_faults(messages: list[Message], settings: RowSettings) -> Iterator[Fau
     for number, message in enumerate(messages, 1):
         is_answer = message["role"] == "assistant"
         if key := next((key for key in _FOREIGN_MARKS if is_answer and message.get(key) == 0), None):
-            hint = 'Write the mark as "weight": 0 (--type auto converts loss_weight), and use --train-on assistant.'
-            yield Fault("ignored-weight", f"The {key!r} mark on message {number} would be ignored.", hint)
+            fault = Fault("ignored-weight", f"The {key!r} mark on message {number} would be ignored.")
+            if key == "loss_weight":
+                yield fault.offering(Remedy.safe(type="auto", train_on="assistant"), hint="Use {}, which honours it.")
+            else:
+                yield fault._replace(hint='Write the mark as "weight": 0, and use --train-on assistant.')
             return
         weight = message.get("weight")
         # With a row for each turn, an answer of weight 0 gets no row and is masked in the later ones.

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from mlx_dataprep.findings import Fault, quoted
+from mlx_dataprep.findings import Fault, Remedy, quoted
 from mlx_dataprep.model.engine import Engine
 from mlx_dataprep.records import Kind
 from mlx_dataprep.rules.conversation import ROLES
@@ -88,8 +88,8 @@ def foreign_template(row: Row) -> Iterator[Fault]:
             first = first or number * bool(markers)
     if markers:
         pattern = "|".join(map(re.escape, sorted(set(markers))[:8]))
-        hint = f"Take such markers out with --remove '{pattern}', or use --drop foreign-template."
         whose = "another model's template" if engine else "a chat template"
+        hint = f"Take such markers out with {Remedy.unsafe(remove=(pattern,))}, or use --drop foreign-template."
         yield Fault("foreign-template", f"Message {first} holds {quoted(markers[0])}, a marker of {whose}.", hint)
 
 
@@ -97,7 +97,8 @@ def foreign_template(row: Row) -> Iterator[Fault]:
     Reads.TEXT,
     Level.HARMLESS,
     harm="Unless the model's template prints calls in just this form, its server will not recognize them.",
-    hint="Add --type hermes to make them structured calls.",
+    hint="Add {} to make them structured calls.",
+    remedies=(Remedy.safe(type="hermes"),),
     example=chat("When is high tide?", '<tool_call>\n{"name": "tide", "arguments": {}}\n</tool_call>'),
     screen="<tool_call>",
 )

@@ -114,6 +114,7 @@ def _remove_wrappers(row: Row) -> Iterator[Json]:
     needs_model=True,
     screen=rf"\x00{_STARTS_WITH_OPENER.pattern}|{_CALL_TAG.pattern}",
     fix=_remove_wrappers,
+    fix_is_safe=True,
 )
 def doubled_markup(row: Row) -> Iterator[Fault]:
     """Content that is already wrapped in what the template adds, such as `<tool_response>`."""

@@ -51,14 +51,14 @@ class _Outline(NamedTuple):
     switches: str  # such as /no_think
 
 
-def _closes(tag: str, tokenizer: TokenizerInfo) -> bool:
+def closes(tag: str, tokenizer: TokenizerInfo) -> bool:
     return tag[1] == "/" or tag in tokenizer.think_tags[1:]
 
 
 def _split(text: str, tags: list[re.Match[str]], tokenizer: TokenizerInfo) -> _Parts:
     first = tags[0]
     before = text[: first.start()]
-    if _closes(first[0], tokenizer):
+    if closes(first[0], tokenizer):
         after = text[first.end() :]
         is_in_sentence = re.match(r"[.,;:!?]| +[a-z]|\s*\Z", after) or re.search(r"[^.!?\s] \Z", before[-2:])
         if not (is_in_sentence or before.endswith(_QUOTES) or before.count("```") % 2):
@@ -74,10 +74,10 @@ def _split(text: str, tags: list[re.Match[str]], tokenizer: TokenizerInfo) -> _P
 def _is_left_open(text: str, tags: list[re.Match[str]], tokenizer: TokenizerInfo) -> bool:
     """Whether the last tag opens a block, rather than being mentioned in a sentence or in code."""
     last = tags[-1]
-    if _closes(last[0], tokenizer):
+    if closes(last[0], tokenizer):
         return False
     before = text[: last.start()]
-    if not text[: tags[0].start()].strip() and not any(_closes(tag[0], tokenizer) for tag in tags):
+    if not text[: tags[0].start()].strip() and not any(closes(tag[0], tokenizer) for tag in tags):
         return True
     return before.endswith("\n") and text.startswith("\n", last.end()) and not before.count("```") % 2
 
@@ -231,6 +231,7 @@ def _screen(tokenizer: TokenizerInfo) -> str:
     needs_model=True,
     screen=_screen,
     fix=_move_to_field,
+    fix_is_safe=True,
 )
 def reasoning_markup(row: Row) -> Iterator[Fault]:
     """Think tags that this template trains wrongly: never closed, doubled, left in the visible answer although the
@@ -246,7 +247,7 @@ def reasoning_markup(row: Row) -> Iterator[Fault]:
 
 def _ends_open(text: str, tokenizer: TokenizerInfo) -> bool:
     tags = tokenizer.think_pattern.findall(text)
-    return bool(tags) and not _closes(tags[-1], tokenizer)
+    return bool(tags) and not closes(tags[-1], tokenizer)
 
 
 @per_engine

@@ -22,6 +22,20 @@ _GARBLED = (
     f"|(?:[Ä-ß]{_TRAIL}){{2}}|(?:[à-ï]{_TRAIL}{{2}}){{2}}"
 )
 _GARBLED_START = f"[Â-ð]{_TRAIL}"
+_ABOUT_ENCODINGS = re.compile(
+    r"(?i)mojibake|utf-?8|latin-?1|8859-1|(?:cp|windows)-?1252|charset"
+    r"|(?:character|text|wrong|file) encoding|garbled|乱码"
+)
+# The garbage alone between quotes, or set against what it should be.
+_SHOWN = re.compile(
+    f"""[`"'“«](?:{_GARBLED}){_TRAIL}?[`"'”»]"""
+    f"""|(?:{_GARBLED})\\S{{0,20}} (?:instead of|in place of|rather than|should be) [`"']?\\w{{0,20}}[À-ÿ’]"""
+)
+
+
+def _is_about_garbage(texts: list[str]) -> bool:
+    """Whether the row asks about garbled text or explains it. Then the garbage is its subject, and must stay."""
+    return any(_ABOUT_ENCODINGS.search(text) or _SHOWN.search(text) for text in texts)
 
 
 def _decode_again(row: Row) -> Iterator[Json]:
@@ -37,6 +51,7 @@ def _decode_again(row: Row) -> Iterator[Json]:
     harm="The model learns to write the garbage.",
     hint="Use --fix mojibake, export the data again as UTF-8, or use --drop mojibake.",
     fix=_decode_again,
+    fix_is_safe=True,
     example=chat("Where?", "In the cafÃ©."),
     screen=f"{_GARBLED_START}|\ufffd",
 )
@@ -45,7 +60,7 @@ def mojibake(row: Row) -> Iterator[Fault]:
     example = row.example
     texts = texts_of([example.text, example.messages, example.tools, example.rejected])
     is_lost = any("\ufffd" in text or "ï¿½" in text for text in texts)
-    if is_lost or any(re.search(_GARBLED, text) for text in texts):
+    if (is_lost or any(re.search(_GARBLED, text) for text in texts)) and not _is_about_garbage(texts):
         hint = "Characters are lost for good. Export the data again as UTF-8, or use --drop mojibake." * is_lost
         yield Fault("mojibake", "The text looks as if it was decoded with the wrong encoding.", hint)
 

@@ -1,7 +1,9 @@
-"""Rules about well-formed tool calls that teach the wrong thing: null padding, and arguments against the schema."""
+"""Rules about well-formed tool calls that teach the wrong thing."""
 
 import json
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -9,15 +11,20 @@ import msgspec
 from mlx_dataprep.findings import Fault, quoted
 from mlx_dataprep.model.locate import function_of, with_function
 from mlx_dataprep.records import Json, Message
+from mlx_dataprep.rules.conversation import ROLES
 from mlx_dataprep.rules.inputs import Row
 from mlx_dataprep.rules.registry import Level, Reads, rule
 from mlx_dataprep.rules.rewriting import map_messages
 from mlx_dataprep.rules.tool_schemas import SCHEMA_MAPS, allows_null, alternatives, argument_fault, schema_of
 from mlx_dataprep.rules.tools import arguments_of, calling
+from mlx_dataprep.sources.json_text import BadJson, parse_json
 
 _LITERALS = ("default", "const", "enum", "examples", "example")  # in a schema, these hold values and not schemas
 _SCHEMA = {"type": "object", "properties": {"harbour": {"type": "string"}}, "required": ["harbour"]}
 _TOOLS = {"tools": [{"type": "function", "function": {"name": "tide", "description": "Tides.", "parameters": _SCHEMA}}]}
+_LOOKUP = calling({"harbour": "Leith"})["messages"]
+_PROMPT_ROLES = ("system", "developer", "user")
+_RESULT_TAG = re.compile(r"<(?:tool|function)_(?:response|result|output)s?>")
 
 
 def _may_hold_null(value: Any) -> bool:
@@ -109,6 +116,7 @@ def _remove_padding(row: Row) -> Iterator[Json]:
     harm="The model learns to pass other tools' arguments as null, and some templates take any tool_calls for a call.",
     hint="Use --fix null-padding. Parquet files and the datasets library add these nulls.",
     fix=_remove_padding,
+    fix_is_safe=True,
     example=calling({"harbour": "Leith", "sku": None}) | _TOOLS,
 )
 def null_padding(row: Row) -> Iterator[Fault]:
@@ -151,3 +159,63 @@ def schema_mismatch(row: Row) -> Iterator[Fault]:
             if arguments is not None and (cause := argument_fault(example.tools, name, arguments)):
                 yield Fault("schema-mismatch", f"In the call of {quoted(name)} in message {number}, {cause}.")
                 return
+
+
+@rule(
+    Reads.STRUCTURE,
+    Level.WARNING,
+    harm="The model learns to call tools that it was never offered.",
+    hint='Add the definitions under "tools", as the server will send them, or use --drop undeclared-tools.',
+    example=calling({"harbour": "Leith"}),
+)
+def undeclared_tools(row: Row) -> Iterator[Fault]:
+    """A call in a row that has no tools, and whose prompt does not name the tool either."""
+    messages = row.example.messages
+    for number, message in enumerate(() if row.example.tools else messages, 1):
+        for call in _calls(message) if "tool_calls" in message else ():
+            name = str(function_of(call).get("name"))
+            prompts = (str(each.get("content")) for each in messages[: number - 1] if each["role"] in _PROMPT_ROLES)
+            if not any(_describes(text, name) for text in prompts):
+                yield Fault("undeclared-tools", f"Message {number} calls {quoted(name)}, and the row has no tools.")
+                return
+
+
+def _describes(text: str, name: str) -> bool:
+    """Whether a prompt offers the tool. A name that is also a plain word counts only where it is written as code."""
+    written = (
+        re.escape(name) if re.search("[_.A-Z]", name[1:]) else rf"[\"'`]{re.escape(name)}[\"'`]|\b{re.escape(name)}[(:]"
+    )
+    return bool(re.search(written, text))
+
+
+def _results_in(message: Message) -> int:
+    """How many calls a message answers. Several results may come as one list, or between tags in the user's turn."""
+    content = message.get("content")
+    if isinstance(content, str) and (tagged := len(_RESULT_TAG.findall(content))):
+        return tagged
+    if ROLES.get(message["role"]) != "tool":
+        return 0
+    with suppress(BadJson):
+        content = parse_json(content) if isinstance(content, str) and content.startswith("[") else content
+    return max(len(content), 1) if isinstance(content, list) and "tool_call_id" not in message else 1
+
+
+@rule(
+    Reads.STRUCTURE,
+    Level.WARNING,
+    harm="The model learns to answer as if it had a result, so it makes results up.",
+    hint="Add a tool message for each call, or use --drop missing-tool-result.",
+    example={"messages": [*_LOOKUP[:2], {"role": "user", "content": "Well?"}, _LOOKUP[-1]]} | _TOOLS,
+)
+def missing_tool_result(row: Row) -> Iterator[Fault]:
+    """A call that has no result before the assistant's next answer."""
+    caller = waiting = 0
+    for number, message in enumerate(row.example.messages, 1):
+        if message["role"] != "assistant":
+            waiting = waiting and max(waiting - _results_in(message), 0)
+        elif calls := _calls(message):
+            caller, waiting = caller if waiting else number, waiting + len(calls)
+        elif waiting:
+            text = f"Message {caller} has a call that gets no result before the answer in message {number}."
+            yield Fault("missing-tool-result", text)
+            return

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from mlx_dataprep.findings import Fault, quoted
+from mlx_dataprep.findings import Fault, Remedy, quoted
 from mlx_dataprep.model.locate import function_of, with_function
 from mlx_dataprep.records import Json, Message
 from mlx_dataprep.rules.inputs import Row
@@ -71,9 +71,8 @@ def _call_faults(messages: list[Message], tools: list[Any] | None) -> Iterator[F
     for number, message in enumerate(messages, 1):
         calls = message.get("tool_calls") or []
         if message.get("function_call"):
-            yield _invalid(
-                f"Message {number} has the old 'function_call', which no template reads.", "Add --type auto."
-            )
+            fault = _invalid(f"Message {number} has the old 'function_call', which no template reads.")
+            yield fault.offering(Remedy.safe(type="auto"), hint="Add {}.")
         if calls and message["role"] != "assistant":
             yield _invalid(f"Message {number} has tool calls but is not the assistant's.")
         for call in calls:

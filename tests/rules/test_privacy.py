@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pytest
 import re2
+from pasted_secrets import NO_SECRETS, pasted
 from support import assistant, calling, chat, cli, found, read_jsonl, user, write_jsonl
 
 from mlx_dataprep import check, freeze
 from mlx_dataprep.checking.parsed_row import judge_record
 from mlx_dataprep.judging.row_rules import RowRules
-from mlx_dataprep.rules import personal_patterns, secret_patterns
+from mlx_dataprep.privacy import named_secrets, personal, private_keys, provider_keys
 from mlx_dataprep.rules.registry import rules
 from mlx_dataprep.rules.row_settings import RowSettings
 
@@ -60,11 +61,11 @@ SECRETS = [
     pem()[:150],
 ]
 PERSONAL = {
-    "[EMAIL]": ["ada@example.org", "a.b+c@mail.shop.co.uk", "o'brien@shop.ie", "jürgen@müller.de", "12345@qq.com"],
+    "[EMAIL]": ["ada@tides.org", "a.b+c@mail.shop.co.uk", "o'brien@shop.ie", "jürgen@müller.de", "12345@qq.com"],
     "[PHONE]": [
-        *("+44 20 7946 0958", "+44 (0)20 7946 0958", "+14155550132", "+1 (415) 555-0132", "+1-415-555-0132"),
+        *("+44 20 7946 0958", "+44 (0)20 7946 0958", "+14155552132", "+1 (415) 555-2132", "+1-415-555-2132"),
         *("+33 1 99 00 12 34", "+49 30 901820", "+91 98765 43210", "+86 138 0013 8000", "(+34) 612 345 678"),
-        *("(415) 555-0132", "415-555-0132", "415.555.0132", "415 555 0132", "1-800-555-0199", "555-123-4567"),
+        *("(415) 555-2132", "415-555-2132", "415.555.2132", "415 555 2132", "1-800-555-2199", "555-123-4567"),
         *("020 7946 0958", "07700 900123", "030/12345678", "01 99 00 12 34", "(02) 5550 1234", "0044 20 7946 0958"),
         *(
             "010-83288149",
@@ -91,26 +92,29 @@ IN_CONTEXT = [
     ("redis://:{}@cache.shop.org", "p@ss:w0rd!", "[SECRET]"),
     ("aws_secret_access_key = {}", noise(20) + "/" + noise(19), "[SECRET]"),
     ('headers = {{"x-api-key": "{}"}}', noise(32, HEX), "[SECRET]"),
+    ("DB_PASSWORD={}", "Wint3r!sLong", "[SECRET]"),
     ("Authorization: Bearer {}", noise(40), "[SECRET]"),
     ("https://hooks.slack.com/services/{}", "T01AB2CD3/B04EF5GH6/" + noise(24), "[SECRET]"),
     ("?q=key%3D{}&a=1", "ghp_" + noise(36), "[SECRET]"),
-    ("Phone: {}", "4155550132", "[PHONE]"),
-    ("Call me on {} today", "555-0132", "[PHONE]"),
+    ("Phone: {}", "4155552132", "[PHONE]"),
+    ("Call me on {} today", "555-2132", "[PHONE]"),
     ("My phone number is {}.", "612 345 678", "[PHONE]"),
     ("联系{}。", "13800138000", "[PHONE]"),
     ("电话是{}，", "83288149", "[PHONE]"),
     ("Ring {} 24 hours a day", "+44 20 7946 0958", "[PHONE]"),
-    ("Ring {} ext. 12", "415-555-0132", "[PHONE]"),
+    ("Ring {} ext. 12", "415-555-2132", "[PHONE]"),
     ("Ring {} 9am to 5pm", "020 7946 0958", "[PHONE]"),
     ("{}(work)", "ada@shop.org", "[EMAIL]"),
-    ("Ring {}x12", "415-555-0132", "[PHONE]"),
-    ("Ada,{},42,London", "415-555-0132", "[PHONE]"),
+    ("Ring {}x12", "415-555-2132", "[PHONE]"),
+    ("Ada,{},42,London", "415-555-2132", "[PHONE]"),
     ("{} 12/29 123", "4111 1111 1111 1111", "[CARD]"),
     ("{} 123", "4111 1111 1111 1111", "[CARD]"),
     ("{} BIC COBADEFF", "BE68 5390 0754 7034", "[IBAN]"),
-    ("<a href='mailto:{}'>", "ada@example.org", "[EMAIL]"),
+    ("<a href='mailto:{}'>", "ada@tides.org", "[EMAIL]"),
 ]
 HARMLESS = [
+    *("jane@example.com", "ops@mail.example.org", "a@shop.test", "(415) 555-0134", "+1 212 555 0100", "Call 555-0199"),
+    *("y = W@x.data + a@b.real", "h = x@self.wq", "out = weights@inputs.float()", "q@k.mT", "z = hidden@proj.kernel"),
     *("sk-" + body for body in ("x" * 48, "...", "your-api-key-goes-right-here", "learn-compatible-estimator-2")),
     *("ghp_" + "X" * 36, "AKIAIOSFODNN7" + "EXAMPLE", "task-" + noise(30), "hf_hub_download_with_a_long_name_here"),
     *("postgres://user:password@localhost/db", "mysql://root:${DB_PASSWORD}@db.shop.org", "amqp://u:<password>@mq"),
@@ -132,7 +136,7 @@ HARMLESS = [
     *("192.168.100.200", "version 10.0.19041.1234", "3.14159265358979", "0.4111111111111111", "+40.7127753"),
     *("500-200-1000=-700", "12+34567890123", "1 000 000 000", "+1000000000", "$1,234,567,890", "100 200 300 4000"),
     *("x = 250-100-1000", "09 10 11 12 13", "08.30-17.00 09.00", "at most +2147483647", "root@web.local:~$ ls"),
-    *("ISBN 978-0-306-40615-7", "0-306-40615-2", "order 415-555-0132", "INV-415-555-0132", "order id 4111111111111111"),
+    *("ISBN 978-0-306-40615-7", "0-306-40615-2", "order 415-555-2132", "INV-415-555-2132", "order id 4111111111111111"),
     *("550e8400-e29b-41d4-a716-446655440000", "0101 1010 1111", "01 02 03 04 05", "02134-1234", "13800138000"),
     *("The phone costs 1200000 won.", "[SECRET] [EMAIL] [PHONE] [CARD] [IBAN]", "https://a:[SECRET]@shop.org"),
 ]
@@ -158,6 +162,25 @@ def test_placeholders_sums_dates_and_ids_are_left_alone(text):
     assert redact(text) == text
 
 
+@pytest.mark.parametrize("spell", [str, json.dumps])
+def test_a_pasted_secret_is_redacted_whole_whatever_wraps_it(spell):
+    for text, parts in pasted(seeds=range(3)):
+        assert "secret" in reported(chat("Which?", spell(text))), text
+        left = redact(spell(text))
+        assert not any(part[n : n + 5] in left for part in parts for n in range(len(part) - 4)), (text, left)
+
+
+@pytest.mark.parametrize("text", NO_SECRETS, ids=lambda text: text[:24])
+def test_code_links_and_public_values_are_no_secrets(text):
+    assert rules()["secret"].redact(text) == text
+
+
+def test_a_password_that_the_row_asks_to_make_up_is_no_secret():
+    answer = "Your new password is 4&7j#9@1Qx6w"
+    assert not reported(chat("Generate a random password.", answer))
+    assert reported(chat("I am locked out.", answer)) == {"secret"}
+
+
 def test_json_in_a_string_stays_valid_whatever_its_escapes():
     spellings = [
         json.dumps,
@@ -177,9 +200,9 @@ def test_json_in_a_string_stays_valid_whatever_its_escapes():
     [
         ({"card": 4111111111111111}, {"card": "[CARD]"}),
         ({"cards": [7, 4111111111111111]}, {"cards": [7, "[CARD]"]}),
-        ({"customerPhone": "4155550132"}, {"customerPhone": "[PHONE]"}),
+        ({"customerPhone": "4155552132"}, {"customerPhone": "[PHONE]"}),
         ({"api_key": noise(32, HEX)}, {"api_key": "[SECRET]"}),
-        ({"ada@example.org": 1, "bob@example.org": 2}, {"[EMAIL]": 1, "[EMAIL] 2": 2}),
+        ({"ada@tides.org": 1, "bob@tides.org": 2}, {"[EMAIL]": 1, "[EMAIL] 2": 2}),
     ],
 )
 @pytest.mark.parametrize("spell", [dict, json.dumps])
@@ -217,7 +240,8 @@ def mixtures(count):
 
 
 def test_whatever_a_search_finds_its_screen_matches():
-    for find, screen in (secret_patterns.FINDERS | personal_patterns.FINDERS).items():
+    finders = provider_keys.FINDERS | private_keys.FINDERS | named_secrets.KEY_FINDERS | named_secrets.PASSWORD_FINDERS
+    for find, screen in (finders | personal.FINDERS).items():
         pattern, hits = re2.compile(screen), [text for text in mixtures(2000) if any(find(text))]
         assert hits
         assert [text for text in hits if not pattern.search(text)] == []

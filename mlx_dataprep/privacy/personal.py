@@ -6,7 +6,7 @@ Boundaries are ASCII, since Chinese and Japanese put no space around a number or
 import re
 from collections.abc import Iterator
 
-from mlx_dataprep.rules.secret_patterns import Finders, Hit
+from mlx_dataprep.privacy.scanner import Finders, Hit
 
 # Other forms of the characters in numbers and addresses. Each maps to one character, so positions stay.
 _VARIANTS = dict(zip("０１２３４５６７８９＋＠（）－‐‑‒–\xa0\u2009\u202f", "0123456789+@()-----   ", strict=True))
@@ -17,7 +17,16 @@ _DOMAIN = re.compile(rf"@(?:[{_LETTER}-]{{1,63}}+\.){{1,8}}([A-Za-z]{{2,24}})(?!
 _LOCAL_PART = re.compile(rf"[{_LETTER}_](?:[{_LETTER}_.%+-]|(?<=[A-Za-z])'(?=[A-Za-z]{{2}}))*+\Z")
 _URL_BEFORE = re.compile(r"""(?:://[^\s/?#"',;]*|\b(?:ssh|scp|sftp|rsync) (?:-\S+ (?:\S+ )?)*)\Z""")
 _NOBODY = re.compile("(?i)git|you|your[._-]?(?:name|e?mail|address|user|username)|example(?:[._-]?e?mail)?|recipient")
-_NO_DOMAINS = {"png", "jpg", "jpeg", "gif", "svg", "webp", "js", "css", "json", "txt", "pdf", "service", "T", "weight"}
+# Reserved for documentation and fiction: RFC 2606's domains, and North America's 555-0100 to 555-0199.
+_RESERVED_DOMAIN = re.compile(r"(?i)[@.](?:example\.(?:com|org|net|edu)|example|test|invalid|localhost)\Z")
+_RESERVED_PHONE = re.compile(r"(?:1?[2-9]\d\d)?55501\d\d")
+_COMMON_ENDINGS = {"com", "org", "net", "edu", "gov", "mil", "int", "info", "biz", "io", "co"}
+# What follows the dot in a file's name, or in a matrix product such as W@x.data.
+_NO_ENDINGS = re.compile(
+    "png|jpe?g|gif|svg|webp|js|css|json|txt|pdf|service|m?[TH]|weights?|bias|data|real|imag|grad|values|shape|params"
+)
+_CODE_DOMAIN = re.compile(r"@(?:self|this|cls|np|jnp|torch|tf|mx|model|[A-Za-z][0-9]?)\.")
+_OPERATOR = re.compile(r"(?: [=+*-] |return )\(?\Z")
 
 _CARD = re.compile(
     r"(?<![A-Za-z0-9_])(?<![0-9][.-])"
@@ -119,12 +128,25 @@ def _emails(text: str) -> Iterator[Hit]:
     text = _in_ascii_forms(text)
     for domain in _DOMAIN.finditer(text):
         local = _before(_LOCAL_PART, text, domain.start(), 64)
-        if not local or _NOBODY.fullmatch(local[0]) or domain[1] in _NO_DOMAINS:
+        if not local or _NOBODY.fullmatch(local[0]) or _RESERVED_DOMAIN.search(domain[0]):
             continue
-        is_call = text.startswith("(", domain.end()) and len(domain[1]) > 2 and domain[1] not in ("com", "org", "net")
         is_shell_prompt = text.startswith(":~", domain.end())
-        if not is_call and not is_shell_prompt and not _before(_URL_BEFORE, text, local.start(), 100):
+        if (
+            not _is_code(text, local, domain)
+            and not is_shell_prompt
+            and not _before(_URL_BEFORE, text, local.start(), 100)
+        ):
             yield Hit(local.start(), domain.end(), "an email address", "[EMAIL]")
+
+
+def _is_code(text: str, local: re.Match[str], domain: re.Match[str]) -> bool:
+    """Whether the @ multiplies matrices, or is part of a file's name."""
+    ending = domain[1]
+    if ending.lower() in _COMMON_ENDINGS:
+        return False
+    is_used = text.startswith(("(", "[", "_"), domain.end()) and (len(ending) > 2 or ending == "to")
+    is_assigned = len(ending) > 2 and _before(_OPERATOR, text, local.start(), 8)
+    return bool(is_used or is_assigned or _NO_ENDINGS.fullmatch(ending) or _CODE_DOMAIN.match(domain[0]))
 
 
 def _ibans(text: str) -> Iterator[Hit]:
@@ -169,7 +191,8 @@ def _phones(text: str, start: int, end: int) -> Iterator[Hit]:
             is_alone = is_first and last == len(parts) - 1
             if 7 <= parts[last][1] - first <= 24 and _is_phone(text, first, parts[last][1], is_alone):
                 is_bracketed = text[first] == "(" and ")" not in text[first : parts[last][1]]
-                yield Hit(first + is_bracketed, parts[last][1], "a phone number", "[PHONE]")
+                if not _RESERVED_PHONE.fullmatch(re.sub("[^0-9]", "", text[first : parts[last][1]])):
+                    yield Hit(first + is_bracketed, parts[last][1], "a phone number", "[PHONE]")
                 index, is_first = last + 1, True
                 break
         else:
