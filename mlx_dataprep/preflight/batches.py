@@ -1,13 +1,19 @@
-"""Works out a run's batches from row lengths alone: those of mlx-lm's `iterate_batches`, or of --batch-tokens."""
+"""What one pass over a split comes to, and the order of its rows."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from mlx_dataprep.preflight.token_batches import Counts, heaviest, token_batches
-
-PAD_TO = 32
+from mlx_dataprep.objectives.shapes import BatchShape, CheaperSteps
+from mlx_dataprep.preflight.layout import PAD_TO as PAD_TO
+from mlx_dataprep.preflight.layout import Batching as Batching
+from mlx_dataprep.preflight.layout import Layout, lay_out
+from mlx_dataprep.preflight.layout import trainer_order as trainer_order
+from mlx_dataprep.preflight.row_sizes import RowSizes as RowSizes
+from mlx_dataprep.preflight.shape_choice import Shapes
+from mlx_dataprep.preflight.token_batches import Counts
 
 
 class SplitShape(NamedTuple):
@@ -21,80 +27,100 @@ class SplitShape(NamedTuple):
 class BatchPlan:
     """One pass over a split."""
 
-    rows: Counts  # of each batch, on one rank
-    widths: Counts  # one line per batch, one column per rank
+    layout: Layout
     real_tokens: int
-    left_over: Counts  # the rows that are in no batch
-    lean_positions: dict[int, int] = field(default_factory=dict)  # by width, under an exact mask
 
     @property
     def batches(self) -> int:
-        return len(self.widths)
+        return len(self.layout)
+
+    @property
+    def left_over(self) -> Counts:
+        """The rows that are in no batch."""
+        return self.layout.left_over
 
     @property
     def padded_tokens(self) -> int:
         """Every position of every batch, the real tokens included."""
-        return int(self.rows @ self.widths.sum(axis=1))
+        return int((self._all.rows * self._all.width).sum()) * self.layout.sides
+
+    @property
+    def computed_tokens(self) -> int:
+        """The positions that go through the model. What rows share is counted once."""
+        return int(self._all.computed(self.layout.sides).sum())
 
     @property
     def widest(self) -> tuple[int, int]:
         """The rows and the width of the widest batch."""
-        return self._shape(int(self.widths.max(axis=1).argmax()))
+        return self.layout.shape(*divmod(int(self._all.width.argmax()), self.layout.ranks))[:2]
+
+    @cached_property
+    def shapes(self) -> set[BatchShape]:
+        """A training step is compiled for each of these."""
+        return {BatchShape(*shape) for shape in np.unique(np.stack(self._all, axis=-1), axis=0).tolist()}
 
     @property
-    def heaviest(self) -> list[tuple[int, int]]:
-        """The rows and the width of the batches that can need the most memory."""
-        return [self._shape(index) for index in heaviest(self.rows, self.widths.max(axis=1))]
+    def heaviest_shapes(self) -> list[BatchShape]:
+        """Those of the batches that can need the most memory."""
+        return [self.layout.shape(step, rank) for step, rank in self.layout.heaviest()]
 
     @property
     def distinct_widths(self) -> int:
-        return len(set(self.widths.ravel().tolist()))
+        return len({shape.width for shape in self.shapes})
 
     def inputs_reached(self, draws: int) -> int:
         """The input tokens in the largest of so many batches, under the luckiest shuffle. Below 0 means all batches."""
         count = self.batches if draws < 0 else min(draws, self.batches)
-        inputs = self.rows * (self.widths.max(axis=1) - 1)
+        computed = self._all.computed(self.layout.sides) - self._all.rows * self.layout.sides
+        inputs = computed.reshape(-1, self.layout.ranks).max(axis=1)
         return int(np.partition(inputs, count - 1)[count - 1]) if count else 0
 
-    def _shape(self, batch: int) -> tuple[int, int]:
-        return int(self.rows[batch]), int(self.widths[batch].max())
+    @property
+    def _all(self) -> Shapes:
+        return Shapes(*self.layout.shapes.reshape(-1, len(Shapes._fields)).T)
+
+    # The members below serve callers that have not moved to `shapes` yet.
+
+    @property
+    def rows(self) -> Counts:
+        return self.layout.shapes[:, 0, 0]
+
+    @property
+    def widths(self) -> Counts:
+        return self.layout.shapes[:, :, 1]
+
+    @property
+    def heaviest(self) -> list[tuple[int, int]]:
+        return [shape[:2] for shape in self.heaviest_shapes]
+
+    @property
+    def lean_positions(self) -> dict[int, int]:
+        return {shape.width: shape.positions for shape in self.shapes}
 
 
-def trainer_order(keys: Counts) -> Counts:
-    """The order in which mlx-lm batches rows. It means to sort by length, but counts each row's JSON keys."""
-    return np.argsort(keys, kind="stable")
+def plan_pass(sizes: RowSizes, batching: Batching) -> BatchPlan:
+    layout = lay_out(sizes, batching)
+    tokens = sizes.tokens(batching.limit)
+    return BatchPlan(layout, int(tokens.sum() - tokens[layout.left_over].sum()))
 
 
 def plan_batches(lengths: Counts, keys: Counts, batch_size: int, max_seq_length: int, ranks: int = 1) -> BatchPlan:
     """The batches of mlx-lm. `ranks` must divide `batch_size`."""
-    order = trainer_order(keys)
-    used = len(order) - len(order) % batch_size
-    limit = min(max_seq_length, 2**62)
-    if not used:
-        return BatchPlan(np.zeros(0, np.int64), np.zeros((0, ranks), np.int64), 0, order)
-    batched = np.asarray(lengths, np.int64)[order[:used]].reshape(-1, batch_size // ranks, ranks)
-    widths = np.minimum(1 + PAD_TO * -(-batched.max(axis=1) // PAD_TO), limit)
-    rows = np.full(len(widths), batch_size // ranks)
-    return BatchPlan(rows, widths, int(np.minimum(batched, limit).sum()), order[used:])
-
-
-def plan_token_batches(
-    lengths: Counts, trained: Counts, batch_tokens: int, max_seq_length: int, ranks: int = 1
-) -> BatchPlan:
-    """The batches of --batch-tokens."""
-    lengths = np.minimum(np.asarray(lengths, np.int64), min(max_seq_length, 2**62))
-    groups = token_batches(lengths, trained, batch_tokens, ranks).groups
-    steps = [len(group.rows) for group in groups]
-    rows = np.repeat([group.rows.shape[2] for group in groups], steps)
-    widths = np.repeat([[group.width] * ranks for group in groups], steps, axis=0)
-    positions = {group.width: group.lean_positions for group in groups}
-    return BatchPlan(rows, widths, int(lengths.sum()), np.zeros(0, np.int64), positions)
+    return plan_pass(RowSizes(lengths, keys, lengths), Batching(batch_size, max_seq_length, ranks=ranks))
 
 
 def arrange(
-    lengths: Counts, keys: Counts, order: Literal["file", "length", "shuffle", "prefix"], batch_size: int, seed: int
+    lengths: Counts,
+    keys: Counts,
+    order: Literal["file", "length", "shuffle", "prefix"],
+    batch_size: int,
+    seed: int,
+    families: Counts | None = None,
 ) -> Counts:
-    """Order the training rows for the frozen copy. `file` moves nothing, so a clean file is copied as it is."""
+    """Order the training rows for the frozen copy. `file` moves nothing, so a clean file is copied as it is.
+
+    `prefix` needs `families`, a number for each row that is equal for rows with the same start.
+    """
     count = len(lengths)
     if order == "file":
         return np.arange(count)
@@ -107,19 +133,23 @@ def arrange(
     ordinary[by_length[count - spare :]] = False
     left_over = shuffled[np.lexsort((ordinary[shuffled], np.asarray(keys)[shuffled]))[count - spare :]]
     rows = by_length if order == "length" else shuffled
+    if families is not None:
+        rows = rows[np.argsort(families[rows], kind="stable")]
     return np.concatenate([rows[~np.isin(rows, left_over)], left_over])
+
+
+# The functions below serve callers that have not moved to `plan_pass` yet.
+
+
+def plan_token_batches(
+    lengths: Counts, trained: Counts, batch_tokens: int, max_seq_length: int, ranks: int = 1
+) -> BatchPlan:
+    batching = Batching(1, max_seq_length, batch_tokens, ranks, CheaperSteps(lean=True))
+    return plan_pass(RowSizes(lengths, 0 * lengths, trained), batching)
 
 
 def lean_positions(
     lengths: Counts, trained: Counts, batch_size: int, max_seq_length: int, ranks: int = 1
 ) -> dict[int, int]:
-    """For each width of mlx-lm's batches over rows in file order, the most trained targets in a batch of that width.
-
-    The lean loss computes logits for that many positions. One number per width adds no compiled step to the stock ones.
-    """
-    widths = plan_batches(lengths, np.zeros(len(lengths), np.int64), batch_size, max_seq_length, ranks).widths
-    batched = np.asarray(trained, np.int64)[: len(widths) * batch_size].reshape(-1, batch_size // ranks, ranks)
-    distinct, index = np.unique(widths.ravel(), return_inverse=True)
-    most = np.ones(len(distinct), np.int64)
-    np.maximum.at(most, index, batched.sum(axis=1).ravel())
-    return dict(zip(distinct.tolist(), most.tolist(), strict=True))
+    batching = Batching(batch_size, max_seq_length, None, ranks, CheaperSteps(lean=True))
+    return plan_pass(RowSizes(lengths, 0 * lengths, trained), batching).lean_positions

@@ -1,10 +1,10 @@
-"""Builds the batches of `--batch-tokens`. The plan and the trainer both call this, so the plan is exact.
+"""Fills the batches of `--batch-tokens`.
 
-Rows are sorted by length and cut into groups. All batches of a group have one shape and one number of lean-loss
-positions, so a group costs one compiled step. Nothing here is random, so every host gets the same answer.
+Rows are sorted by length and cut into groups. All batches of a group have one shape, so a group costs one compiled
+step. Nothing here is random, so every host gets the same answer.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,81 +16,53 @@ EMPTY = -1  # in place of a row number: a line of padding that keeps the batch i
 _WIDTH_BITS = 7  # lengths that agree in so many leading bits share a width, which bounds the search
 
 
-class TokenBatch(NamedTuple):
-    """One host's part of a step."""
-
-    rows: Counts  # row numbers, or EMPTY
-    width: int
-    lean_positions: int  # at least the batch's trained targets, and the same for every batch of this shape
-
-
 class BatchGroup(NamedTuple):
     rows: Counts  # row numbers or EMPTY, indexed by step, host and line
     width: int
-    lean_positions: int
+    start: int = 0  # the tokens that the rows start with alike, where the budget counts those once
+
+    def of(self, numbers: Counts) -> "BatchGroup":
+        """The group with each row's place in `numbers` replaced by the number there."""
+        return self._replace(rows=np.where(self.rows == EMPTY, EMPTY, numbers[self.rows]))
 
 
-@dataclass(frozen=True, eq=False)
-class TokenBatches:
-    """One pass over a split, widest batches first. Its length is the number of steps."""
-
-    groups: list[BatchGroup]
-
-    def __len__(self) -> int:
-        return sum(len(group.rows) for group in self.groups)
-
-    def batch(self, step: int, host: int = 0) -> TokenBatch:
-        for group in self.groups:
-            if step < len(group.rows):
-                return TokenBatch(group.rows[step, host], group.width, group.lean_positions)
-            step -= len(group.rows)
-        raise IndexError("The pass has no such step.")
-
-    def heaviest_steps(self) -> list[int]:
-        """The one or two steps that can need the most memory."""
-        rows, widths = np.array([(group.rows.shape[2], group.width) for group in self.groups]).reshape(-1, 2).T
-        return [sum(len(group.rows) for group in self.groups[:index]) for index in heaviest(rows, widths)]
-
-
-def heaviest(rows: Counts, widths: Counts) -> list[int]:
-    """Of batches with these shapes, the one with the most attention scores, and one with clearly more positions."""
-    if not len(rows):
-        return []
-    positions = rows * widths.astype(np.float64)
-    most_scores, fullest = int((positions * widths).argmax()), int(positions.argmax())
-    return [most_scores, fullest] if positions[fullest] > 1.02 * positions[most_scores] else [most_scores]
-
-
-def token_batches(lengths: Counts, trained: Counts, batch_tokens: int, hosts: int = 1) -> TokenBatches:
-    """Put every row into exactly one batch of at most `batch_tokens` positions on each host.
+def token_batches(
+    lengths: Counts, trained: Counts, batch_tokens: int, hosts: int = 1, max_shapes: int = MAX_SHAPES
+) -> list[BatchGroup]:
+    """Put every row into exactly one batch of at most `batch_tokens` positions on each host, widest batches first.
 
     `lengths` are the rows' token counts after truncation, and `trained` counts their trained targets. Shapes and steps
     follow from `lengths` alone. A row longer than `batch_tokens` gets a batch to itself.
     """
     lengths, trained = np.maximum(np.asarray(lengths, np.int64), 2), np.asarray(trained, np.int64)
     if not len(lengths):
-        return TokenBatches([])
-    batch_tokens = min(batch_tokens, len(lengths) * int(lengths.max()))  # more than this changes nothing
+        return []
+    widths = best_widths(lengths, batch_tokens, max_shapes)
+    return list(fill(lengths, trained, widths, batch_tokens, hosts, narrows=True))
+
+
+def fill(
+    lengths: Counts, trained: Counts, widths: list[int], batch_tokens: int, hosts: int, *, narrows: bool
+) -> Iterator[BatchGroup]:
+    """Make a group for each of these widths that has rows. With `narrows`, it is only as wide as its longest row."""
     order = np.argsort(-lengths, kind="stable")
     negated = -lengths[order]  # ascending, for searchsorted
-    groups, start = [], 0
-    for next_width in [*_best_widths(lengths, batch_tokens)[1:], 0]:
-        count = int(np.searchsorted(negated, -next_width)) - start
+    first = 0
+    for given, next_width in zip(widths, [*widths[1:], 0], strict=True):
+        count = int(np.searchsorted(negated, -next_width)) - first
         if count <= 0:
             continue
-        width = int(lengths[order[start]])
+        width = int(lengths[order[first]]) if narrows else given
         per_step = max(batch_tokens // width, 1) * hosts
         steps = -(-count // per_step)
-        members = order[start : start + steps * per_step]  # shorter rows fill up the group's last batch
-        rows = _deal(members, trained, steps, hosts)
-        most_trained = int(np.where(rows == EMPTY, 0, trained[rows]).sum(axis=2).max())
-        groups.append(BatchGroup(rows, width, max(most_trained, 1)))
-        start += len(members)
-    return TokenBatches(groups)
+        members = order[first : first + min(steps * per_step, len(order))]  # shorter rows fill up the last batch
+        yield BatchGroup(_deal(members, trained, steps, hosts), width)
+        first += len(members)
 
 
-def _best_widths(lengths: Counts, batch_tokens: int) -> list[int]:
-    """Choose up to MAX_SHAPES widths, widest first, that waste the least, by dynamic programming."""
+def best_widths(lengths: Counts, batch_tokens: int, max_shapes: int) -> list[int]:
+    """Choose up to `max_shapes` widths, widest first, that waste the least, by dynamic programming."""
+    batch_tokens = min(batch_tokens, len(lengths) * int(lengths.max()))  # more than this changes nothing
     distinct, counts = np.unique(lengths, return_counts=True)
     shifts = np.maximum(np.frexp(distinct)[1] - _WIDTH_BITS, 0)
     last_of_kind = np.flatnonzero(np.diff(distinct >> shifts << shifts, append=-1))
@@ -100,7 +72,7 @@ def _best_widths(lengths: Counts, batch_tokens: int) -> list[int]:
     best, choices = rows_up_to * row_cost, []
     added = np.maximum(rows_up_to[:, None] - rows_up_to, 0) * row_cost[:, None]
     added[np.triu_indices(len(widths), 1)] = 2**61  # the next width is never a wider one
-    for _ in range(MAX_SHAPES - 1):
+    for _ in range(max_shapes - 1):
         totals = added + best
         choices.append(totals.argmin(axis=1))
         best = totals.min(axis=1)

@@ -1,125 +1,182 @@
-"""The exact mask for mlx-lm's training loop: a dataset, its batches, and the full or the lean loss."""
+"""A split's batches, as an objective takes them: from a frozen copy's masked sequences, or from mlx-lm's dataset."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import cached_property
-from itertools import count
-from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
-from mlx_lm.tuner import trainer
-from mlx_lm.tuner.datasets import CacheDataset
+from mlx_lm.tuner.trainer import iterate_batches
+from numpy.typing import NDArray
 
-from mlx_dataprep.frozen.manifest import token_files
-from mlx_dataprep.objectives import lean_loss
-from mlx_dataprep.preflight.batches import lean_positions
-from mlx_dataprep.preflight.token_batches import EMPTY, TokenBatches, token_batches
-from mlx_dataprep.trainer.job import Job
+from mlx_dataprep.frozen.sequences import Sequences
+from mlx_dataprep.objectives.batch import Batch, Scores, make_batch
+from mlx_dataprep.objectives.forward import log_probs, mean_loss
+from mlx_dataprep.objectives.objective import Objective
+from mlx_dataprep.objectives.shapes import CheaperSteps
+from mlx_dataprep.preflight.layout import Batching, Layout, lay_out
+from mlx_dataprep.preflight.row_sizes import ReadRow, RowSizes, two_sided_sizes, with_previous_answers
+from mlx_dataprep.preflight.shared_starts import shared_starts
+from mlx_dataprep.preflight.token_batches import EMPTY
 
-
-class TokenRows(CacheDataset):  # type: ignore[misc]
-    """A split's frozen token ids, mapped from disk. `rows` selects some of them.
-
-    The trainer sorts a CacheDataset by `itemlen` and anything else by length, so this one stays in file order.
-    """
-
-    def __init__(self, folder: Path, split: str, rows: Sequence[int] | None = None) -> None:
-        self.ids, self.trained, self.bounds = (np.load(folder / name, mmap_mode="r") for name in token_files(split))
-        self.rows = range(len(self.bounds) - 1) if rows is None else rows
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def itemlen(self, index: int) -> int:
-        return 0
-
-    def __getitem__(self, index: int) -> tuple[Any, int]:
-        """A row's ids and its number, which travels through mlx-lm's batching in place of the stock offset."""
-        row = self.rows[index]
-        return self.ids[self.bounds[row] : self.bounds[row + 1]], row
-
-    def counts(self, limit: int) -> tuple[Any, Any]:
-        """Each row's length and number of trained targets, once it is cut at `limit`."""
-        rows, bounds, trained = np.asarray(self.rows), np.asarray(self.bounds, np.int64), np.asarray(self.trained)
-        starts = bounds[rows]
-        lengths = np.minimum(bounds[rows + 1] - starts, min(limit, 2**62))
-        spans = zip(starts.tolist(), lengths.tolist(), strict=True)
-        return lengths, np.array([np.count_nonzero(trained[start + 1 : start + size]) for start, size in spans])
-
-
-def iterate_batches(dataset: TokenRows, *arguments: Any, **options: Any) -> Iterator[tuple[Any, Any]]:
-    """mlx-lm's own batches, each with a flag per token in place of the offsets."""
-    for tokens, rows in trainer.iterate_batches(dataset, *arguments, **options):
-        trained = np.zeros(tokens.shape, bool)
-        for place, (row, length) in enumerate(rows.tolist()):
-            start = int(dataset.bounds[row])
-            trained[place, :length] = dataset.trained[start : start + length]
-        yield tokens, mx.array(trained)
-
-
-def loss(model: Any, tokens: Any, trained: Any) -> tuple[Any, Any]:
-    """The mean loss over the trained tokens, and their number. With none, the loss is 0, not NaN."""
-    mask = trained[:, 1:]
-    each = nn.losses.cross_entropy(model(tokens[:, :-1]), tokens[:, 1:]) * mask
-    count = mask.sum()
-    return each.astype(mx.float32).sum() / mx.maximum(count, 1), count
+_SCORING_TOKENS = 2048  # in a batch that needs neither a gradient nor full logits
 
 
 class Batcher:
-    """One split's batches for a job: by --batch-size or --batch-tokens, for the full or the lean loss."""
+    """The batches of one split under an exact mask. Its length is the number of steps in a pass."""
 
-    def __init__(self, rows: TokenRows, job: Job, *, lean: bool) -> None:
-        self._rows, self._job, self._lean = rows, job, lean
+    def __new__(cls, *arguments: Any, **named: Any) -> Any:
+        return _OlderBatcher(*arguments, **named) if "lean" in named else super().__new__(cls)
+
+    def __init__(self, rows: Sequences, objective: Objective, batching: Batching, seed: int = 0) -> None:
+        self._objective, self._batching, self._seed = objective, batching, seed
+        # Plain supervised runs divide by each rank's own tokens, as mlx-lm does.
+        self._spans_ranks = objective.is_preference or rows.sides > 1 or not rows.labels.all()
+        self._rows = rows if objective.is_preference else rows.good()
+        self._read: ReadRow = self._rows.__getitem__
+        if objective.is_labelled:
+            self._read = with_previous_answers(self._read, len(rows), batching.limit)
+        self.reference: NDArray[np.float32] | None = None  # the reference model's `log_probs`, where one is needed
 
     def __len__(self) -> int:
-        """The steps in one pass."""
-        return len(self._by_tokens) if self._job.batch_tokens else len(self._rows) // self._job.trainer.batch_size
+        return len(self._layout)
 
-    def __call__(self, *, loop: bool, comm_group: Any) -> Iterator[tuple[Any, Any]]:
-        """Yield this rank's batches: endlessly for training (`loop`), or one pass."""
-        batches = self._token_batches if self._job.batch_tokens else self._row_batches
-        for tokens, trained, positions in batches(loop, comm_group):
-            if self._lean:
-                # A training step is compiled for each shape, so its positions are padded to a planned number.
-                trained = lean_loss.trained_positions(np.asarray(trained), positions if loop else None)
-            yield mx.array(tokens), mx.array(trained)
+    @property
+    def shares(self) -> bool:
+        """Whether any batch runs a start once for all its rows."""
+        return bool(self._layout.shapes[..., 3].any())
 
-    def _row_batches(self, loop: bool, group: Any) -> Iterator[tuple[Any, Any, int | None]]:
-        size, limit = self._job.trainer.batch_size, self._job.trainer.max_seq_length
-        planned = lean_positions(*self._rows.counts(limit), size, limit, self._job.ranks) if self._lean and loop else {}
-        for tokens, trained in iterate_batches(self._rows, size, limit, loop=loop, comm_group=group):
-            yield tokens, trained, planned.get(tokens.shape[1])
+    @property
+    def shares_prompts(self) -> bool:
+        """Whether any batch runs a prompt once for two answers."""
+        return bool(self._layout.shapes[..., 4].any())
+
+    def training(self, rank: int = 0) -> Iterator[Batch]:
+        """Pass after pass, each shuffled with NumPy's global generator, just as mlx-lm shuffles its own."""
+        while len(self):
+            for step in np.random.permutation(len(self)).tolist():
+                yield self._batch(step, rank, compiled=True)
+
+    def one_pass(self, rank: int = 0) -> Iterator[Batch]:
+        """For validation. Token batches come in one fixed order, so that a sample's losses can be compared."""
+        random = np.random.RandomState(self._seed) if self._batching.batch_tokens else np.random
+        for step in random.permutation(len(self)).tolist():
+            yield self._batch(step, rank, compiled=False)
+
+    def heaviest(self, rank: int = 0) -> list[Batch]:
+        """The batches of the one or two steps that can need the most memory."""
+        return [self._batch(step, rank, compiled=True) for step, _ in self._layout.heaviest()]
+
+    def log_probs(self, model: Any, advance: Callable[[int], object] | None = None) -> Scores:
+        """Score every row once. The ranks share the work, and all get the result. `advance` is told of finished rows."""
+        sides, batching = self._objective.sides, self._batching
+        longest = sides * int(self._sizes.lengths.max(initial=2))
+        budget = max(longest, _SCORING_TOKENS) if batching.steps.lean else longest
+        layout = lay_out(self._sizes, batching._replace(batch_tokens=budget, by_start=True))
+        rank = mx.distributed.init().rank() if batching.ranks > 1 else 0
+        sums, was_training = np.zeros((len(self._rows), sides), np.float32), model.training
+        model.eval()
+        try:
+            for step in range(len(layout)):
+                rows = layout.rows(step)
+                own = rows[rank] != EMPTY
+                values = log_probs(model, self._padded(layout, step, rank, compiled=False))
+                sums[rows[rank][own]] = np.array(values).reshape(sides, -1).T[own]
+                mx.clear_cache()  # shapes differ, so cached buffers would pile up unused
+                if advance:
+                    advance(int((rows != EMPTY).sum()))
+        finally:
+            model.train(was_training)
+        if batching.ranks > 1:
+            sums = np.array(mx.distributed.all_sum(mx.array(sums), stream=mx.cpu))
+        counts = np.stack([self._first_targets, self._sizes.trained - self._first_targets][:sides], axis=1)
+        return Scores(sums, counts, self._rows.labels[:, 0])
 
     @cached_property
-    def _by_tokens(self) -> TokenBatches:
-        assert self._job.batch_tokens
-        counts = self._rows.counts(self._job.trainer.max_seq_length)
-        return token_batches(*counts, self._job.batch_tokens, self._job.ranks)
+    def _first_targets(self) -> NDArray[np.int64]:
+        return self._rows.targets()[:, 0]
 
-    def _token_batches(self, loop: bool, group: Any) -> Iterator[tuple[Any, Any, int | None]]:
-        rows, limit = self._rows, self._job.trainer.max_seq_length
-        for step in self._steps(loop):
-            batch = self._by_tokens.batch(step, group.rank() if group else 0)
-            tokens = np.zeros((len(batch.rows), batch.width), np.int32)
-            trained = np.zeros(tokens.shape, bool)
-            for line, row in enumerate(batch.rows.tolist()):
-                if row != EMPTY:
-                    start = int(rows.bounds[row])
-                    length = min(int(rows.bounds[row + 1]) - start, limit)
-                    tokens[line, :length] = rows.ids[start : start + length]
-                    trained[line, :length] = rows.trained[start : start + length]
-            yield tokens, trained, batch.lean_positions
+    @cached_property
+    def _sizes(self) -> RowSizes:
+        rows = self._rows
+        starts = shared_starts(lambda row: rows[row][0].ids, len(rows)) if self._batching.steps.shared_start else None
+        if self._objective.is_preference:
+            return two_sided_sizes(self._read, len(rows), starts)
+        return RowSizes(rows.lengths[:, 0], np.zeros(len(rows), np.int64), self._first_targets, starts)
 
-    def _steps(self, loop: bool) -> Iterator[int]:
-        """The order of the token batches, the same on every rank."""
-        trainer = self._job.trainer
-        if not loop:  # a fixed sample, so that --val-batches sees all lengths and its losses can be compared
-            yield from np.random.RandomState(trainer.seed).permutation(len(self)).tolist()
-        elif self._job.is_trial:
-            heaviest = self._by_tokens.heaviest_steps()
-            yield from (heaviest[min(done * 2 // trainer.iters, len(heaviest) - 1)] for done in count())
-        else:
-            while True:  # mlx-lm has seeded this generator, and shuffles its own batches with it
-                yield from np.random.permutation(len(self)).tolist()
+    @cached_property
+    def _layout(self) -> Layout:
+        return lay_out(self._sizes, self._batching)
+
+    def _padded(self, layout: Layout, step: int, rank: int, *, compiled: bool) -> Batch:
+        rows = [() if row == EMPTY else self._read(row) for row in layout.rows(step)[rank].tolist()]
+        return make_batch(rows, layout.shape(step, rank, compiled=compiled), self._objective.sides)
+
+    def _batch(self, step: int, rank: int, *, compiled: bool) -> Batch:
+        batch, rows = self._padded(self._layout, step, rank, compiled=compiled), self._layout.rows(step)
+        if self._spans_ranks:
+            everyone = rows[rows != EMPTY]
+            totals = len(everyone), max(int(self._first_targets[everyone].sum()), 1)
+            mean_rows, mean_tokens = (mx.array(total / self._batching.ranks) for total in totals)
+            batch = batch._replace(mean_rows=mean_rows, mean_tokens=mean_tokens)
+        if self._objective.needs_reference:
+            assert self.reference is not None
+            reference = np.zeros((len(batch.good), 2), np.float32)
+            reference[: rows.shape[1]] = np.where(rows[rank, :, None] == EMPTY, 0, self.reference[rows[rank]])
+            batch = batch._replace(reference=mx.array(reference))
+        return batch
+
+
+class StockBatcher:
+    """The batches that mlx-lm makes of its own dataset, under the stock mask."""
+
+    shares = shares_prompts = False
+
+    def __init__(self, dataset: Any, batching: Batching) -> None:
+        self._dataset, self._batching = dataset, batching
+
+    def __len__(self) -> int:
+        return len(self._dataset) // self._batching.batch_size
+
+    def training(self, rank: int = 0) -> Iterator[Batch]:
+        return self._batches(loop=True)
+
+    def one_pass(self, rank: int = 0) -> Iterator[Batch]:
+        return self._batches(loop=False)
+
+    def _batches(self, *, loop: bool) -> Iterator[Batch]:
+        size, limit = self._batching.batch_size, self._batching.max_seq_length
+        for tokens, spans in iterate_batches(self._dataset, size, limit, loop=loop, comm_group=mx.distributed.init()):
+            yield Batch(tokens, spans)
+
+
+# What follows serves the loop until it has moved to Objective.
+
+
+class TokenRows:
+    def __init__(self, folder: Any, split: str, rows: Any = None) -> None:
+        self.folder, self.split, self.rows = folder, split, rows
+
+    def __len__(self) -> int:
+        return len(Sequences.open(self.folder, self.split) if self.rows is None else self.rows)
+
+
+def loss(model: Any, tokens: Any, trained: Any) -> Any:
+    return mean_loss(model, Batch(tokens, trained))
+
+
+class _OlderBatcher:
+    def __init__(self, rows: TokenRows, job: Any, lean: bool) -> None:
+        size, limit = job.trainer.batch_size, job.trainer.max_seq_length
+        opened = Sequences.open(rows.folder, rows.split, limit)
+        batching = Batching(size, limit, job.batch_tokens, job.ranks, CheaperSteps(lean))
+        self._own = Batcher(
+            opened if rows.rows is None else opened.take(rows.rows), Objective(), batching, job.trainer.seed
+        )
+
+    def __len__(self) -> int:
+        return len(self._own)
+
+    def __call__(self, *, loop: bool, comm_group: Any) -> Any:
+        for batch in (self._own.training if loop else self._own.one_pass)(comm_group.rank() if comm_group else 0):
+            yield batch.tokens, batch.trained if batch.positions is None else batch.positions
