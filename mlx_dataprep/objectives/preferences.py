@@ -1,9 +1,10 @@
-"""The preference objectives. Each is one function, from the rows' log-probabilities to their losses and rewards."""
+"""The preference objectives. Each is one function, from the rows' log-probabilities to their losses and rewards.
+
+A cached check reads this table and must not wait for MLX, so the formulas import it themselves.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
-
-import mlx.core as mx
 
 from mlx_dataprep.records import Kind
 
@@ -20,8 +21,6 @@ class Answers(NamedTuple):
     good: Any  # one label for each KTO row
     tokens_per_row: Any  # the mean count of the first sequences, over the whole batch
     mean: Callable[[Any], Any]  # the mean of a value for each row, over the whole batch on all ranks
-    beta: float
-    gamma: float
 
     @property
     def per_token(self) -> Any:
@@ -29,40 +28,50 @@ class Answers(NamedTuple):
 
 
 class Preference(NamedTuple):
-    formula: Callable[[Answers], tuple[Any, Any]]  # to each row's loss, and each sequence's reward
+    formula: Callable[[Answers, "Preference"], tuple[Any, Any]]  # to each row's loss, and each sequence's reward
     kind: Kind  # the rows that it trains on
     beta: float = 0.1
-    gamma: float | None = None  # None if it has no margin
+    gamma: float = 0.0  # the margin, for a formula that has one
     needs_reference: bool = False
 
+    @property
+    def is_labelled(self) -> bool:
+        return self.kind is Kind.KTO
 
-def dpo(answers: Answers) -> tuple[Any, Any]:
-    rewards = answers.beta * (answers.log_probs - answers.reference)
+
+def dpo(answers: Answers, given: Preference) -> tuple[Any, Any]:
+    rewards = given.beta * (answers.log_probs - answers.reference)
     return _logistic_loss(rewards[:, 0] - rewards[:, 1]), rewards
 
 
-def orpo(answers: Answers) -> tuple[Any, Any]:
+def orpo(answers: Answers, given: Preference) -> tuple[Any, Any]:
+    import mlx.core as mx
+
     # An answer that is certain has infinite odds.
     log_odds = answers.per_token - mx.log(-mx.expm1(mx.minimum(answers.per_token, -1e-7)))
     likelihood = -answers.log_probs[:, 0] / answers.tokens_per_row
     odds_ratio = _logistic_loss(log_odds[:, 0] - log_odds[:, 1])
-    return likelihood + answers.beta * odds_ratio, answers.beta * answers.per_token
+    return likelihood + given.beta * odds_ratio, given.beta * answers.per_token
 
 
-def simpo(answers: Answers) -> tuple[Any, Any]:
-    rewards = answers.beta * answers.per_token
-    return _logistic_loss(rewards[:, 0] - rewards[:, 1] - answers.gamma), rewards
+def simpo(answers: Answers, given: Preference) -> tuple[Any, Any]:
+    rewards = given.beta * answers.per_token
+    return _logistic_loss(rewards[:, 0] - rewards[:, 1] - given.gamma), rewards
 
 
-def kto(answers: Answers) -> tuple[Any, Any]:
+def kto(answers: Answers, given: Preference) -> tuple[Any, Any]:
     """A row's reward is measured against z, which answers to other prompts get on average."""
-    rewards = answers.beta * (answers.log_probs - answers.reference)
+    import mlx.core as mx
+
+    rewards = given.beta * (answers.log_probs - answers.reference)
     z = mx.maximum(answers.mean(mx.stop_gradient(rewards[:, 1])), 0)
     gain = rewards[:, 0] - mx.stop_gradient(z)
     return mx.sigmoid(mx.where(answers.good, -gain, gain)), mx.stack([rewards[:, 0], mx.full(gain.shape, z)], axis=1)
 
 
 def _logistic_loss(margin: Any) -> Any:
+    import mlx.core as mx
+
     return mx.logaddexp(0, -margin)
 
 

@@ -55,9 +55,13 @@ class BatchPlan:
         return self.layout.shape(*divmod(int(self._all.width.argmax()), self.layout.ranks))[:2]
 
     @cached_property
-    def shapes(self) -> set[BatchShape]:
-        """A training step is compiled for each of these."""
-        return {BatchShape(*shape) for shape in np.unique(np.stack(self._all, axis=-1), axis=0).tolist()}
+    def shapes(self) -> dict[BatchShape, int]:
+        """The number of batches of each shape, over all ranks. A training step is compiled for each one."""
+        table = np.ascontiguousarray(self.layout.shapes).reshape(-1, len(Shapes._fields))
+        _, firsts, counts = np.unique(
+            table.view(f"V{table.shape[1] * table.itemsize}"), return_index=True, return_counts=True
+        )
+        return dict(zip(map(BatchShape._make, table[firsts].tolist()), counts.tolist(), strict=True))
 
     @property
     def heaviest_shapes(self) -> list[BatchShape]:

@@ -112,7 +112,7 @@ def lay_out(sizes: RowSizes, batching: Batching) -> Layout:
 
 
 def _needs(group: BatchGroup, sizes: RowSizes, batching: Batching, sides: int) -> Counts:
-    """The least shape for each batch of a group, step by step and rank by rank. A group's width of 0 leaves that open."""
+    """The least shape for each batch of a group, by step and then by rank. The group's width is 0 if it has none."""
     rows = group.rows.reshape(-1, group.rows.shape[2])
     is_row = rows != EMPTY
 

@@ -78,7 +78,7 @@ def families(with_previous: Counts, lengths: Counts) -> Iterator[Family]:
 
 
 def family_numbers(read: ReadIds, lengths: Counts) -> Counts:
-    """A number for each row, equal for the rows that `--order prefix` puts together. Those with little to share get 0."""
+    """A number for each row, equal for those that `--order prefix` puts together, and 0 if it shares little."""
     order = _sorted_rows(read, len(lengths))
     with_previous = np.zeros(len(order), np.int32)
     for place, (previous, ids) in enumerate(pairwise(map(read, order.tolist())), 1):

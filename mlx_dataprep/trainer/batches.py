@@ -68,7 +68,7 @@ class Batcher:
         return [self._batch(step, rank, compiled=True) for step, _ in self._layout.heaviest()]
 
     def log_probs(self, model: Any, advance: Callable[[int], object] | None = None) -> Scores:
-        """Score every row once. The ranks share the work, and all get the result. `advance` is told of finished rows."""
+        """Score every row once. The ranks share the work, and all get the result. `advance` counts finished rows."""
         sides, batching = self._objective.sides, self._batching
         longest = sides * int(self._sizes.lengths.max(initial=2))
         budget = max(longest, _SCORING_TOKENS) if batching.steps.lean else longest
