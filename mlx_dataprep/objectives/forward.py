@@ -47,6 +47,13 @@ def logits_at(model: Any, tokens: Any, positions: Any, *, lean: bool = True) -> 
     return head.logits(head.hidden_states(tokens[:, :-1]).flatten(0, 1)[positions])
 
 
+def token_losses(model: Any, tokens: Any, positions: Any, *, lean: bool = True) -> Any:
+    """The float32 loss at these flat positions of `tokens[:, 1:]`, from a model that is not in training mode."""
+    if lean:
+        return _lean(model, Batch(tokens, None, positions)).each()
+    return _full(model, Batch(tokens, mx.ones(tokens.shape, mx.bool_))).reshape(-1)[positions]
+
+
 @contextmanager
 def without_dropout(model: Any) -> Iterator[None]:
     active = [module for module in model.modules() if isinstance(module, nn.Dropout) and module.training]

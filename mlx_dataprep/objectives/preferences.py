@@ -24,6 +24,8 @@ class Answers(NamedTuple):
 
     @property
     def per_token(self) -> Any:
+        import mlx.core as mx
+
         return self.log_probs / mx.maximum(self.counts, 1)
 
 
