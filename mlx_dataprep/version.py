@@ -2,7 +2,7 @@
 
 from functools import cache
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # The parity tests have passed on every mlx-lm release from the floor in pyproject.toml up to this one.
 NEWEST_TESTED_MLX_LM = "0.32.2"

@@ -8,13 +8,13 @@ work=$(mktemp -d)
 trap 'chmod -R u+w "$work"; rm -rf "$work"' EXIT
 
 echo "== Every dependency has a wheel for macOS arm64"
-for python in 3.11 3.12 3.13; do
+for python in 3.11 3.12 3.13 3.14; do
   MACOSX_DEPLOYMENT_TARGET=14.0 uv pip compile --quiet pyproject.toml --extra all --constraints constraints.txt \
     --only-binary :all: --python-platform aarch64-apple-darwin --python-version "$python" >/dev/null
 done
 
 uv build --quiet --wheel --out-dir "$work"
-uv venv --quiet --python '>=3.11,<3.14' "$work/venv"
+uv venv --quiet --python '>=3.11,<3.15' "$work/venv"
 export VIRTUAL_ENV="$work/venv" PATH="$work/venv/bin:$PATH"
 for source in "$work"/*.whl "git+file://$project"; do
   echo "== The main job runs from $source"

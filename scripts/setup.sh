@@ -15,7 +15,7 @@ else
 fi
 
 if ! .venv/bin/python -c '' 2>/dev/null; then
-  "$uv" venv --quiet --clear --python "${PYTHON_VERSION:->=3.11,<3.14}" .venv
+  "$uv" venv --quiet --clear --python "${PYTHON_VERSION:->=3.11,<3.15}" .venv
 fi
 if [ $# -eq 0 ]; then
   set -- --editable .

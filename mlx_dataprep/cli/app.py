@@ -20,9 +20,10 @@ if TYPE_CHECKING:
 
 # Command `name` is the function `name` of the module `cli.name`. Those modules import heavy things only when they run.
 COMMANDS = {
-    "Check and train": ("check", "show", "explain", "freeze", "verify", "train", "status", "eval"),
-    "Get data into shape": ("convert", "split", "export", "diff", "compare"),
+    "The four steps": ("check", "train", "eval"),
     "Set up": ("init", "doctor"),
+    "Look closer": ("status", "show", "explain", "compare", "diff", "verify"),
+    "Get data into shape": ("convert", "split", "freeze", "export"),
 }
 _INTERRUPTED = 128 + signal.SIGINT
 
@@ -32,6 +33,7 @@ def build_app(only: str | None = None) -> "typer.Typer":
     import typer
 
     from mlx_dataprep.cli import console
+    from mlx_dataprep.cli.help import Command
 
     app = typer.Typer(
         no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
@@ -48,7 +50,7 @@ def build_app(only: str | None = None) -> "typer.Typer":
             bool, typer.Option("--version", callback=print_version, is_eager=True, help="Show the version.")
         ] = False,
     ) -> None:
-        """Check, freeze and guard fine-tuning data for mlx_lm.lora.
+        """Fine-tune with mlx_lm.lora: check the data, train, evaluate, and ship.
 
         Exit status: 0 passed, 1 a check failed, 2 could not run, 3 the trainer failed or was stopped.
         """
@@ -59,7 +61,7 @@ def build_app(only: str | None = None) -> "typer.Typer":
         command = getattr(module, name)
         if only in ("--help", "-h"):
             command = _without_flags(command)
-        app.command(name, cls=getattr(module, "Parser", None), rich_help_panel=panels[name])(command)
+        app.command(name, cls=getattr(module, "Parser", Command), rich_help_panel=panels[name])(command)
     return app
 
 

@@ -4,11 +4,11 @@ import os
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from mlx_dataprep.cli import console
 from mlx_dataprep.cli.arguments import AsJson
 from mlx_dataprep.cli.flags import with_settings
+from mlx_dataprep.cli.help import Command
 from mlx_dataprep.settings.merge import Settings
 from mlx_dataprep.settings.trainer import DATA
 
@@ -29,7 +29,7 @@ _IGNORED_VALUES = (
 )
 
 
-class Parser(TyperCommand):
+class Parser(Command):
     """Parses as argparse does: a flag may be shortened, and --json-keys takes every word up to the next flag."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

@@ -14,11 +14,9 @@ from mlx_dataprep.settings.merge import OPTION_FIELDS, TRAINER_FIELDS, flag_name
 from mlx_dataprep.settings.options import RUNNING
 from mlx_dataprep.settings.trainer import TRAINER
 
-Command = Callable[..., None]
+Handler = Callable[..., None]
 _FLAGS = {name: declared for name, declared in (TRAINER_FIELDS | OPTION_FIELDS).items() if about(declared).flag}
 
-# What most runs need. `--help` lists these first, in this order.
-COMMON = ("model", "train_on", "max_seq_length", "type", "map", "fix", "drop", "valid_size", "epochs", "machine", "fit")
 # The trainer's flags that change neither a check nor a frozen copy.
 FOR_THE_RUN_ONLY = (
     *("seed", "steps_per_report", "steps_per_eval", "test_batches", "clear_cache_threshold"),
@@ -26,15 +24,13 @@ FOR_THE_RUN_ONLY = (
 )
 
 
-def with_settings(
-    *only: str, hidden: Collection[str] = (), first: Sequence[str] = COMMON
-) -> Callable[[Command], Command]:
+def with_settings(*only: str, hidden: Collection[str] = (), first: Sequence[str] = ()) -> Callable[[Handler], Handler]:
     """Replace a command's `settings` parameter by flags: those named, or all of them and `-c`.
 
-    `hidden` names settings, or whole help panels, that work but are not listed. `first` are listed before all others.
+    `hidden` names settings, or whole help panels, that work but are not listed.
     """
 
-    def decorate(command: Command) -> Command:
+    def decorate(command: Handler) -> Handler:
         @functools.wraps(command)
         def run(**values: Any) -> None:
             flags = {name: values.pop(name) for name in names}
@@ -42,12 +38,11 @@ def with_settings(
             command(settings=load_settings(flags, values.pop("config", None)), **values)
 
         names = list(only or sorted(_FLAGS, key=lambda name: about(_FLAGS[name]).panel == TRAINER))
-        names.sort(key=lambda name: first.index(name) if name in first else len(first))
         unlisted = {*hidden, *(FOR_THE_RUN_ONLY if RUNNING in hidden else ())}
         own = [p for p in inspect.signature(command).parameters.values() if p.name != "settings"]
-        added = [_parameter(name, _annotation(_FLAGS[name], unlisted, name in first)) for name in names]
+        added = [_parameter(name, _annotation(_FLAGS[name], unlisted)) for name in names]
         if not only:
-            option = typer.Option("--config", "-c", help="A recipe: mlx_lm.lora's YAML file.")
+            option = typer.Option("--config", "-c", metavar="FILE", help="A recipe: mlx_lm.lora's YAML file.")
             added.insert(0, _parameter("config", Annotated[str | None, option]))
         parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in own] + added
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -61,7 +56,7 @@ def _parameter(name: str, annotation: Any) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def _annotation(declared: Field[Any], hidden: Collection[str], is_first: bool) -> Any:
+def _annotation(declared: Field[Any], hidden: Collection[str]) -> Any:
     kind, details, name = base_type(declared), about(declared), flag_name(declared.name)
     metavar, default = details.metavar, declared.default
     shown: str | bool = str(default) if default and default is not MISSING and kind is not bool else False
@@ -78,7 +73,7 @@ def _annotation(declared: Field[Any], hidden: Collection[str], is_first: bool) -
         help=details.help + (f" Default: {shown}." if shown else ""),
         metavar=metavar,
         show_default=False,
-        rich_help_panel=None if is_first else details.panel,
+        rich_help_panel=details.panel,
         hidden=details.panel in hidden or declared.name in hidden,
     )
     return Annotated[kind | None, option]

@@ -7,6 +7,7 @@ from mlx_dataprep.checking.check import Checked
 from mlx_dataprep.checking.inputs import ResolvedData
 from mlx_dataprep.checking.report import Report
 from mlx_dataprep.commands.check import AnyPath, DamagedCopy, DataArgument, check_data, resolve_arguments
+from mlx_dataprep.display import Displayed
 from mlx_dataprep.frozen.manifest import REJECTED
 from mlx_dataprep.frozen.reuse import is_frozen_for, remember_local
 from mlx_dataprep.frozen.sequences import has_sequences
@@ -19,7 +20,7 @@ from mlx_dataprep.storage.paths import expand_home, real_path
 
 
 @dataclass(frozen=True)
-class FreezeResult:
+class FreezeResult(Displayed):
     """`copy` is None, and nothing was written, unless the check passed."""
 
     report: Report

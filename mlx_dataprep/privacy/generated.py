@@ -11,7 +11,7 @@ _PLACEHOLDER = re.compile(
 )
 PLACEHOLDER_PASSWORD = re.compile(
     r"(?:(?:my|your|the|db|user|some|proxy|app|root|admin|new|old|test|secure|strong|secret|super)[_-]?){0,3}"
-    r"(?:pass(?:word|wd)?|pwd?|secret|token|(?:api)?[_-]?key)(?:[_-]?here|[@_]?(?:1|2|123|1234|456)!?)?"
+    r"(?:p[a@]ss(?:w[o0]rd|wd)?|pwd?|secret|token|(?:api)?[_-]?key)(?:[_-]?here|[@_]?(?:1|2|123|1234|456)!?)?"
     r"|x+|[*.…•]+|changeme|example|redacted|x-oauth-basic|\$[a-z_][a-z0-9_]*|\$?[{(\[<].*[})\]>]|%s|%\(\w+\)s|%\w+%",
     re.IGNORECASE,
 )

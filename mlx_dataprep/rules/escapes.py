@@ -11,10 +11,10 @@ from mlx_dataprep.rules.prose import map_prose, prose_of
 from mlx_dataprep.rules.registry import Level, Reads, chat, rule
 
 _ESCAPE = re.compile(r"""(?:\\u[0-9A-Fa-f]{4})+|\\[nrt"'/\\]""")
-# LaTeX commands and Windows paths that begin like an escape.
-_LATEX_OR_DRIVE = re.compile(
+# LaTeX commands and Windows paths that begin like an escape, and the rows of a CSV file written on one line.
+_MEANT = re.compile(
     r"\\(?:n(?:u|eq?|eg|abla|ot|otin|ewline|ewcommand|oindent)|t(?:imes|ext[a-z]*|heta|anh?|au|o|op|ilde|frac|riangle)"
-    r"|r(?:ight[a-z]*|ho|angle|ef|floor|ceil|m))(?![a-z])|\b[C-Z]:\\[nrt][a-z]"
+    r"|r(?:ight[a-z]*|ho|angle|ef|floor|ceil|m))(?![a-z])|\b[C-Z]:\\[nrt][a-z]|\w,\w{1,40}\\n\w{1,40},\w"
 )
 # A string literal or inline code, in which an escape is meant.
 _LITERAL = re.compile(
@@ -40,7 +40,7 @@ def _unescaped_line(line: str) -> str:
     parts = _LITERAL.split(line)
     outside = " ".join(parts[::2]).replace("\\\\", "//")
     # A backslash that no serializer would write belongs to a path, a pattern or a formula.
-    if not _SIGN.search(outside) or "\\" in _ESCAPE.sub("", outside) or _LATEX_OR_DRIVE.search(outside):
+    if not _SIGN.search(outside) or "\\" in _ESCAPE.sub("", outside) or _MEANT.search(outside):
         return line
     # Quotes around a sentence are a quotation. Those after a bracket, a comma or an operator are code.
     return "".join(
