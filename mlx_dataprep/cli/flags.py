@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import MISSING, Field
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -24,7 +24,7 @@ FOR_THE_RUN_ONLY = (
 )
 
 
-def with_settings(*only: str, hidden: Collection[str] = (), first: Sequence[str] = ()) -> Callable[[Handler], Handler]:
+def with_settings(*only: str, hidden: Collection[str] = ()) -> Callable[[Handler], Handler]:
     """Replace a command's `settings` parameter by flags: those named, or all of them and `-c`.
 
     `hidden` names settings, or whole help panels, that work but are not listed.

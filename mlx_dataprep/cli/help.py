@@ -15,7 +15,7 @@ class ShortHelp(NamedTuple):
     flags: str = ""  # without their dashes; empty for all of them
 
 
-_SHORT_HELP = {
+SHORT_HELP = {
     "check": ShortHelp(
         "chats.jsonl --model MODEL --train-on assistant",
         "config model train-on type map fix drop valid-size max-seq-length overflow epochs machine report json",
@@ -70,7 +70,7 @@ class Command(TyperCommand):
         self._write_help(ctx, formatter, everything=False)
 
     def _write_help(self, ctx: Any, formatter: Any, *, everything: bool) -> None:
-        short = _SHORT_HELP[str(self.name)]
+        short = SHORT_HELP[str(self.name)]
         formatter.width = min(_WIDTH, max(shutil.get_terminal_size((_WIDTH, 0)).columns, 60))
         formatter.write_usage(ctx.command_path, " ".join(self.collect_usage_pieces(ctx)))
         formatter.write_paragraph()
@@ -79,7 +79,7 @@ class Command(TyperCommand):
         listed = [each for each in self.params if not getattr(each, "hidden", False)]
         options = {name: each for each in listed for name in each.opts if name.startswith("--")}
         flags = list(dict.fromkeys(options.values()))
-        common = [options[f"--{name}"] for name in short.flags.split()] or flags
+        common = [options[f"--{name}"] for name in short.flags.split() if f"--{name}" in options] or flags
         groups = {"Arguments": [each for each in listed if each not in flags], "Options": common}
         others = [each for each in flags if each not in common]
         for each in others if everything else ():
@@ -87,7 +87,7 @@ class Command(TyperCommand):
         for title, members in groups.items():
             if members:
                 with formatter.section(title):
-                    formatter.write_dl([_entry(each) for each in members], col_max=28)
+                    formatter.write_dl([_entry(each) for each in members], col_max=30)
         if others and not everything:
             formatter.write(f"\n--help-all lists {len(others)} more options.\n")
 

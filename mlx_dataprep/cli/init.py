@@ -1,32 +1,28 @@
 """`mlx-dataprep init`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from mlx_dataprep.cli import console
-from mlx_dataprep.errors import OutputError
 
-_STARTER = Path(__file__).parent.parent / "starter"
-_FILES = ("recipe.yaml", "data/train.jsonl", "data/valid.jsonl")
+_JOBS = "classifier, chat, tools, documents or preferences: write the settings that suit that job."
 
 
-def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write them.")] = Path()) -> None:
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write them.")] = Path(),
+    job: Annotated[str | None, typer.Option("--for", metavar="JOB", help=_JOBS)] = None,
+    data: Annotated[str | None, typer.Option("--data", metavar="DATA", help="Your data, in place of a sample.")] = None,
+    model: Annotated[str | None, typer.Option("--model", metavar="MODEL", help="The model to tune.")] = None,
+) -> None:
     """Write a starter recipe and sample data."""
-    import shlex
-
-    from mlx_dataprep.storage.atomic import atomic_file
+    from mlx_dataprep.commands.init import RECIPE, write_starter
     from mlx_dataprep.storage.paths import output_path
 
     folder = output_path(folder)
-    files = {folder / name: (_STARTER / name).read_bytes() for name in _FILES}
-    for path, content in files.items():
-        if path.is_symlink() or (path.exists() and not (path.is_file() and path.read_bytes() == content)):
-            raise OutputError(f"{path} exists already, so nothing was written. Name a new folder.")
-    for path, content in files.items():
-        with atomic_file(path) as draft:
-            draft.write_bytes(content)
+    for path in write_starter(folder, job, model, data):
         console.say(f"Wrote {path}")
     move = "" if folder == Path() else f"cd -- {shlex.quote(str(folder))} && "
-    console.say(f"Next: {move}mlx-dataprep train -c recipe.yaml")
+    console.say(f"Next: {move}mlx-dataprep {'check' if job or data else 'train'} -c {RECIPE}")

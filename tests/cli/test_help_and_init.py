@@ -1,0 +1,54 @@
+"""The first things that a newcomer meets: the help pages and the starter recipes."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import typer.main
+from support import chats, write_jsonl
+from typer.testing import CliRunner
+
+from mlx_dataprep import check
+from mlx_dataprep.cli.app import build_app
+from mlx_dataprep.cli.help import SHORT_HELP
+from mlx_dataprep.commands.init import JOBS, write_starter
+from mlx_dataprep.errors import OutputError, UsageError
+from mlx_dataprep.settings.merge import load_settings
+
+APP = build_app()
+COMMANDS = typer.main.get_command(APP).commands
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_fits_one_screen_and_help_all_has_every_flag(name):
+    short, whole = (
+        CliRunner().invoke(APP, [name, flag], env={"COLUMNS": "100"}).output for flag in ("--help", "--help-all")
+    )
+    assert len(short.splitlines()) <= 40
+    assert all(f"--{flag}" in short for flag in SHORT_HELP[name].flags.split())
+    listed = {flag for each in COMMANDS[name].params if not each.hidden for flag in each.opts if flag[0] == "-"}
+    assert listed <= set(re.findall(r"-[\w-]+", whole))
+    COMMANDS[name].make_context(name, shlex.split(SHORT_HELP[name].example))
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_a_jobs_recipe_passes_on_its_sample(job, model):
+    write_starter(Path(), job, str(model), None)
+    report = check(config="recipe.yaml")
+    assert report.ok and set(report.splits) == {"train", "valid"}, report.findings
+
+
+def test_the_users_data_takes_the_samples_place():
+    data = write_jsonl(Path("my: data #1.jsonl"), chats(4))
+    assert write_starter(Path("job"), "chat", None, str(data)) == [Path("job/recipe.yaml")]
+    assert load_settings({}, "job/recipe.yaml").trainer.data == f"../{data}"
+
+
+def test_nothing_is_replaced_and_a_wrong_job_is_named():
+    write_starter(Path(), "chat", None, None)
+    with pytest.raises(OutputError, match="exists already"):
+        write_starter(Path(), "classifier", None, None)
+    assert not Path("sample.csv").exists()
+    with pytest.raises(UsageError, match="Did you mean 'tools'"):
+        write_starter(Path(), "tool", None, None)
