@@ -26,7 +26,7 @@ def sizes_of(table: RowTable, rows: Rows, objective: Objective, limit: int) -> R
         return RowSizes(table["tokens"][rows], table["keys"][rows], table["trained"][rows])
     rows = trained_rows(table, rows, objective)
     lengths = _first_lengths(table, rows)
-    with _first_ids(table, rows, limit) as read_ids:
+    with first_ids(table, rows, limit) as read_ids:
         starts = shared_starts(read_ids, len(rows))
     if not objective.is_preference:
         return RowSizes(lengths, np.zeros(len(rows), np.uint8), table["trained"][rows], starts)
@@ -45,7 +45,7 @@ def start_families(table: RowTable, rows: Rows, limit: int) -> Counts:
     """For `--order prefix`: a number for each row, equal for those with the same start. Without token ids, all 0."""
     if not any(part.tokens for part in table.parts):
         return np.zeros(len(rows), np.int64)
-    with _first_ids(table, rows, limit) as read:
+    with first_ids(table, rows, limit) as read:
         return family_numbers(read, np.minimum(_first_lengths(table, rows), min(limit, 2**32 - 1)))
 
 
@@ -55,7 +55,8 @@ def _first_lengths(table: RowTable, rows: Rows) -> Counts:
 
 
 @contextmanager
-def _first_ids(table: RowTable, rows: Rows, limit: int) -> Iterator[ReadIds]:
+def first_ids(table: RowTable, rows: Rows, limit: int) -> Iterator[ReadIds]:
+    """Read the ids of a row's only or chosen sequence, by its position in `rows`."""
     lengths = _first_lengths(table, rows)
     with _stored(table, rows) as stored:
         yield lambda row: stored(row)[0][: min(int(lengths[row]), limit)]
