@@ -64,6 +64,7 @@ class Fault(NamedTuple):
     file: str | None = None
     line: int | None = None
     remedies: tuple[Remedy, ...] = ()
+    leaves_out: bool = False  # the user's settings take its row out without --drop, as the fix for a leak does
 
     def offering(self, *remedies: Remedy, hint: str = "Use {}.") -> "Fault":
         """The fault with these remedies, and a hint that has their flags in place of `{}`."""

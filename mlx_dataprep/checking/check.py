@@ -8,6 +8,7 @@ import numpy as np
 
 from mlx_dataprep.checking import summary
 from mlx_dataprep.checking.conversion_advice import with_speakers_in_hints
+from mlx_dataprep.checking.demands import Demands
 from mlx_dataprep.checking.engines import Tokenizers
 from mlx_dataprep.checking.hash_index import Rows
 from mlx_dataprep.checking.inputs import Input, ResolvedData
@@ -21,7 +22,7 @@ from mlx_dataprep.checking.source_rows import SECRET, rows_with_secrets
 from mlx_dataprep.checking.tally import Tally
 from mlx_dataprep.checking.workers import Pool
 from mlx_dataprep.errors import UsageError
-from mlx_dataprep.findings import plural
+from mlx_dataprep.findings import Fault, plural
 from mlx_dataprep.judging.policy import RulePolicy, RuleSet
 from mlx_dataprep.model.files import ModelFiles, resolve_model
 from mlx_dataprep.progress import Progress
@@ -46,6 +47,8 @@ class Checked:
     run: RunPlan
     row_settings: RowSettings
     pool: Pool
+    demands: Demands
+    faults: list[Fault]  # those that the table does not hold: of settings, files, splits and the run
 
     @property
     def model(self) -> ModelFiles | None:
@@ -79,6 +82,7 @@ def run_check(
     request, settings, model, progress = resolved.request, resolved.settings, resolved.model, resolved.progress
     options, earlier = settings.options, resolved.earlier
     policy = RulePolicy.for_check(settings, rule_set)
+    demands = after.demands if after else Demands(resolved)
     cache = Cache.open(options.cache, options.cache_size)
     turns_expanded = (earlier.get("policies") or {}).get("turns") == "each"
     skipped = rules().keys() - rule_set.names
@@ -92,25 +96,25 @@ def run_check(
         if after and resolved.inputs is after.table.inputs and (rows := _affected(after, row_settings)) is not None:
             table, engine = scheduler.run_again(after.table, rows)
         else:
-            table, engine = scheduler.run(request.specs, bool(policy.drop), resolved.inputs)
+            table, engine = scheduler.run(request.specs, policy.may_leave_out, resolved.inputs)
         inputs = table.inputs
         _refuse_changed_copy(resolved, inputs)
         repeats = bool((earlier.get("changes") or {}).get("repeated"))
         tokenizer = tokenizers.info if tokenizers else None
-        selector = Selector(table, settings, row_settings, policy, tokenizer, progress, training, repeats)
+        selector = Selector(table, settings, row_settings, policy, tokenizer, progress, demands, training, repeats)
         selection = selector.select(reads_rejected=planning or not after)  # of the trials, only the last needs it
 
         run = RunPlan(settings)
         if planning and "invalid-setting" in rule_set.names:
             run = plan_run(resolved, table, selection, cache, launching=launching)
         settings = run.settings
+        staged = (fault for each in inputs if each.staged for fault in each.staged.faults)
+        early = [*settings.faults, *request.faults, *staged]
+        late = [*selection.faults, *selector.split_faults(settings), *run.faults]
         tally = Tally(policy, options.max_findings)
-        tally.add([*settings.faults, *request.faults])
-        tally.add(fault for each in inputs if each.staged for fault in each.staged.faults)
-        tally.add_rows(table, selection.rejected)
-        tally.add(selection.faults)
-        tally.add(selector.split_faults(settings))
-        tally.add(run.faults)
+        tally.add(early)
+        tally.add_rows(table, selection.rejected, None if after else row_settings)
+        tally.add(late)
 
         limit, changes = row_settings.limit if model else None, summary.changes(table, selection)
         report = Report(
@@ -119,10 +123,7 @@ def run_check(
             counts=dict(tally.counts),
             errors=dict(tally.errors),
             model=tokenizers.model_info if tokenizers else None,
-            splits={
-                name: summary.split_report(table, rows, selection.kinds[name], limit)
-                for name, rows in selection.splits.items()
-            },
+            splits=summary.split_reports(table, selection, limit),
             plan=run.plan,
             max_seq_length=limit,
             mask=(options.train_on or ("stock" if row_settings.mask_prompt else "none")) if model else None,
@@ -131,19 +132,22 @@ def run_check(
             rows_checked=selection.rows,
             changes=changes,
             fixed=summary.fixed(table, selection),
-            dropped=summary.dropped(table, policy.drop),
+            dropped=summary.dropped(table, policy),
             sources=summary.source_shares(table, selection.splits.get("train", np.empty(0, int)), bool(model)),
             notes=[
                 *request.notes,
                 *run.notes,
                 *map(policy.redact, _notes(inputs, changes)),
+                *summary.dominance_notes(table, selection),
                 *_secret_notes(table, selection, policy),
             ],
         )
         progress.finish()
         if report.ok and not after:
             pool.close()  # only a failed check's trials use the workers again, and training needs their memory
-        yield Checked(settings, report, table, selection, policy, tokenizers, run, row_settings, pool)
+        yield Checked(
+            settings, report, table, selection, policy, tokenizers, run, row_settings, pool, demands, [*early, *late]
+        )
 
 
 def _affected(before: Checked, settings: RowSettings) -> Rows | None:

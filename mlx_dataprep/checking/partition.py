@@ -1,4 +1,4 @@
-"""Chooses rows by a seed: which are held out as valid and test, and which a source's weight samples."""
+"""Chooses by a seed which rows are held out as valid and test."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ import numpy as np
 from mlx_dataprep.checking.earlier_splits import NEW, match_earlier
 from mlx_dataprep.checking.hash_index import Rows, distinct
 from mlx_dataprep.checking.row_table import RowTable
-from mlx_dataprep.errors import UsageError
+from mlx_dataprep.checking.sampling import scrambled, shares
 from mlx_dataprep.findings import Fault, plural
 from mlx_dataprep.formats.native import Features
 from mlx_dataprep.records import SPLITS
@@ -15,24 +15,31 @@ from mlx_dataprep.settings.merge import flag_name
 from mlx_dataprep.settings.options import Options
 
 METHOD = "seeded hash order of groups; a group is all rows linked by prompt, group-by value or source line"
-_MOST_LINES = 10**8
+DEFAULT_SIZE = 0.1
 _SIZE_TOLERANCE = 0.2  # how far --splits-from may take a split from its size without a warning
 
 
 def hold_out(
-    table: RowTable, split_of: Rows, kept: Rows, options: Options, present: set[str], features: Features | None = None
+    table: RowTable,
+    split_of: Rows,
+    kept: Rows,
+    options: Options,
+    present: set[str],
+    features: Features,
+    strata: Rows | None = None,
 ) -> list[Fault]:
     """Move whole groups of training rows to valid and test, by changing `split_of`.
 
     The choice depends on the rows' content and the seed, not on their order. `present` names the splits that have
     files of their own. With --splits-from, the earlier rows are placed first, and new ones fill up the sizes.
+    `strata` has a number for each row, whose shares every split is to keep.
     """
     readable = kept & (table["keys"] > 0)
     pool = np.flatnonzero(readable & (split_of == 0))
     rows = pool
     faults: list[Fault] = []
     if options.splits_from and readable.any():
-        rows, faults = _keep_earlier_splits(table, split_of, np.flatnonzero(readable), options, features or Features())
+        rows, faults = _keep_earlier_splits(table, split_of, np.flatnonzero(readable), options, features)
     if not len(pool):
         return faults
     if options.group_by and not table.index.column("group")[pool].any():
@@ -41,7 +48,7 @@ def hold_out(
         hint += " To match rows by user text alone, use --group-by ''." if options.splits_from else ""
         return [Fault("invalid-setting", message, hint)]
     placed = np.bincount(split_of[np.setdiff1d(pool, rows, assume_unique=True)], minlength=len(SPLITS))
-    labels = _mixed(_group_labels(table, rows), options.data_seed)
+    labels = scrambled(_group_labels(table, rows), options.data_seed)
     _, group_of, sizes = np.unique(labels, return_inverse=True, return_counts=True)
     target = np.zeros(len(sizes), np.uint8)
     # Test is filled from the other end, so that changing one size leaves the other split as it is.
@@ -58,7 +65,13 @@ def hold_out(
             hint = _how_to_split(table, pool, options, flag, len(free) < 2)
             faults.append(Fault("invalid-setting", f"{flag} {size:g} leaves nothing to train on, of {have}.", hint))
         else:
-            chosen = _groups_that_fit(free, sizes, missing)
+            if strata is None:
+                chosen = _groups_that_fit(free, sizes, missing)
+            else:
+                counts = np.bincount(strata[pool])
+                earlier = np.bincount(strata[pool[split_of[pool] == number]], minlength=len(counts))
+                owed = np.maximum(shares(counts, wanted, np.maximum(counts - 1, 0)) - earlier, 0)
+                chosen = _groups_by_stratum(free, sizes, _strata_of(group_of, strata[rows], counts), owed, missing)
             if not chosen and not placed[number] and len(free):
                 chosen = [int(free[np.argmin(sizes[free])])]
             target[chosen] = number
@@ -131,6 +144,30 @@ def _groups_that_fit(groups: Rows, sizes: Rows, wanted: int) -> list[int]:
     return chosen
 
 
+def _strata_of(group_of: Rows, strata: Rows, counts: Rows) -> Rows:
+    """Each group's stratum: the rarest among its rows."""
+    by_rarity = np.argsort(counts, kind="stable")
+    ranks = np.full(group_of.max(initial=-1) + 1, len(counts))
+    np.minimum.at(ranks, group_of, np.argsort(by_rarity)[strata])
+    return by_rarity[ranks]
+
+
+def _groups_by_stratum(groups: Rows, sizes: Rows, strata: Rows, owed: Rows, wanted: int) -> list[int]:
+    """As `_groups_that_fit`, with `owed` rows of each stratum as far as the groups allow. Train keeps one of each."""
+    chosen: list[int] = []
+    spare = np.ones(len(sizes), bool)
+    for stratum in np.argsort(owed, kind="stable").tolist():
+        own = groups[strata[groups] == stratum]
+        spare[own[-1:]] = False
+        own, room = own[:-1], wanted - int(sizes[chosen].sum())
+        fitting = _groups_that_fit(own, sizes, min(owed[stratum], room))
+        if owed[stratum] and len(own) and not fitting:
+            fitting = _groups_that_fit(own[[sizes[own].argmin()]], sizes, room)
+        chosen += fitting
+    spare[chosen] = False
+    return chosen + _groups_that_fit(groups[spare[groups]], sizes, wanted - int(sizes[chosen].sum()))
+
+
 def _group_labels(table: RowTable, rows: Rows, *, by_value: bool = True) -> Rows:
     """Label each row with its group: the least prompt hash among all the rows that it is linked to."""
     values = table.index.column("group")[rows] * by_value
@@ -148,27 +185,3 @@ def _group_labels(table: RowTable, rows: Rows, *, by_value: bool = True) -> Rows
         while (root != root[root]).any():
             root = root[root]
     return prompts[root[node_of]]
-
-
-def _mixed(values: Rows, seed: int) -> Rows:
-    """Scramble hashes with the seed. This is SplitMix64's finaliser, written out so that no upgrade changes it."""
-    values = values + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        values = (values ^ values >> np.uint64(shift)) * np.uint64(factor)
-    return values ^ values >> np.uint64(31)
-
-
-def weighted(table: RowTable, rows: Rows, seed: int) -> Rows:
-    """Apply the sources' weights: 2.5 repeats a source's rows twice, and adds a sample of half of them."""
-    if all(each.spec.weight == 1 for each in table.inputs):
-        return rows
-    ranks, chosen = _mixed(table.index.column("high"), seed), [rows[:0]]
-    for number, each in enumerate(table.inputs):
-        own = rows[table["input"][rows] == number]
-        if len(own):
-            count = max(round(len(own) * each.spec.weight), 1)
-            if count > _MOST_LINES:
-                raise UsageError(f"The weight of {each.spec.path} asks for {count:,} rows. Lower it.")
-            passes, rest = divmod(count, len(own))
-            chosen += np.tile(own, passes), np.sort(own[np.argsort(ranks[own], kind="stable")[:rest]])
-    return np.concatenate(chosen)

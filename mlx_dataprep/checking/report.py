@@ -49,6 +49,7 @@ class SplitReport:
     overflow: int | None = None
     tokens: TokenCounts | None = None
     lengths: Lengths | None = None
+    labels: dict[str, int] | None = None  # rows by label, where the answers are labels
 
 
 @dataclass(frozen=True)
@@ -62,10 +63,18 @@ class SourceShare:
 
 @dataclass(frozen=True)
 class Suggestion:
-    """Flags that make the same command pass."""
+    """Flags that make the same command pass, and what the command then does."""
 
     args: list[str]
     rows_kept: int  # in all splits together
+    rows_fixed: int = 0
+    rows_dropped: int = 0
+    rows_split: int = 0
+    rows_moved: int = 0  # to another split
+    fixed: dict[str, int] = field(default_factory=dict)  # rows, by rule
+    dropped: dict[str, int] = field(default_factory=dict)
+    warnings: dict[str, int] = field(default_factory=dict)  # those that remain and may harm the model
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

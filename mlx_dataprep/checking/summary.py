@@ -1,19 +1,34 @@
 """Computes the report's figures from the row table."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from mlx_dataprep.checking.hash_index import Rows, distinct
+from mlx_dataprep.checking.labels import label_counts
 from mlx_dataprep.checking.parsed_row import Flag
 from mlx_dataprep.checking.report import Lengths, SourceShare, SplitReport, TokenCounts
 from mlx_dataprep.checking.row_table import RowTable
 from mlx_dataprep.checking.selection import Selection
+from mlx_dataprep.findings import plural
+from mlx_dataprep.judging.policy import RulePolicy
 from mlx_dataprep.records import Kind
 from mlx_dataprep.rules.registry import edit_names
 
 _USUAL_LIMITS = (512, 1024, 2048, 4096)
 _BINS, _LONGEST = 10, 5
+# A few long rows dominate if their parts make up this share of train, and this many times their share of its lines.
+_DOMINANT_SHARE, _DOMINANT_FACTOR = 0.25, 3
+
+
+def split_reports(table: RowTable, selection: Selection, limit: int | None) -> dict[str, SplitReport]:
+    return {
+        name: replace(
+            split_report(table, rows, selection.kinds[name], limit), labels=label_counts(selection.labels, rows)
+        )
+        for name, rows in selection.splits.items()
+    }
 
 
 def split_report(table: RowTable, rows: Rows, kind: Kind, limit: int | None) -> SplitReport:
@@ -38,7 +53,8 @@ def split_report(table: RowTable, rows: Rows, kind: Kind, limit: int | None) -> 
         for n in sorted({*_USUAL_LIMITS, limit, counts.p99, counts.max})
     ]
     top = distinct(rendered[tokens >= ordered[-min(len(ordered), 100)]])
-    longest = top[np.argsort(-table["tokens"][top].astype(np.int64), kind="stable")[:_LONGEST]]
+    longest = top[np.argsort(-table["tokens"][top].astype(np.int64), kind="stable")]
+    longest = longest[np.sort(np.unique(table.source_keys(longest), return_index=True)[1])[:_LONGEST]]
     places = [
         dict(zip(("file", "line", "tokens"), (*table.place(row), int(table["tokens"][row])), strict=True))
         for row in longest
@@ -83,6 +99,7 @@ def changes(table: RowTable, selection: Selection) -> dict[str, int]:
         "stop_token_added": count(Flag.ADDED_STOP),
         "fixed": sources(Flag.FIXED),
         "repeated": selection.repeats,
+        "unsampled": selection.unsampled,
         "rejected": int(selection.rejected.sum()),
     }
     return {name: number for name, number in found.items() if number}
@@ -95,11 +112,31 @@ def fixed(table: RowTable, selection: Selection) -> dict[str, int]:
     return {name: len(distinct(table.source_keys(own))) for name, own in changed.items() if len(own)}
 
 
-def dropped(table: RowTable, drop: frozenset[str]) -> dict[str, int]:
+def dropped(table: RowTable, policy: RulePolicy) -> dict[str, int]:
     def count(rule: str) -> int:
-        return int(table.row_faults.rows_with(lambda fault: fault.rule == rule, len(table)).sum())
+        marked = table.row_faults.rows_with(lambda fault: fault.rule == rule and policy.leaves_out(fault), len(table))
+        return int(marked.sum())
 
-    return {rule: rows for rule in sorted(drop) if (rows := count(rule))}
+    names = {fault.rule for fault in table.row_faults.faults if policy.leaves_out(fault)}
+    return {rule: rows for rule in sorted(names) if (rows := count(rule))}
+
+
+def dominance_notes(table: RowTable, selection: Selection) -> list[str]:
+    """A note if --overflow split makes a few long rows a large part of train."""
+    rows = distinct(selection.splits.get("train", np.empty(0, int)))
+    parts = rows[table["flags"][rows] & Flag.SPLIT > 0]
+    if not len(parts):
+        return []
+    lines = len(distinct(table.source_keys(rows)))
+    made = np.cumsum(-np.sort(-np.unique(table.source_keys(parts), return_counts=True)[1]))
+    share, expected = made / len(rows), np.arange(1, len(made) + 1) / lines
+    if not len(found := np.flatnonzero((share >= _DOMINANT_SHARE) & (share >= _DOMINANT_FACTOR * expected))):
+        return []
+    count, noun = int(found[-1]) + 1, "text" if selection.kinds["train"] is Kind.TEXT else "conversation"
+    return [
+        f"Splitting lets {count:,} of {plural(lines, noun)} dominate, with {made[count - 1]:,} of the {len(rows):,}"
+        f" training rows ({share[count - 1]:.0%}). --overflow drop leaves long rows out instead."
+    ]
 
 
 def source_shares(table: RowTable, rows: Rows, measured: bool) -> list[SourceShare]:
@@ -114,5 +151,5 @@ def source_shares(table: RowTable, rows: Rows, measured: bool) -> list[SourceSha
             int(trained[number]) if measured else None,
         )
         for number, each in enumerate(table.inputs)
-        if each.spec.into == "train"
+        if each.spec.into == "train" or counts[number]
     ]

@@ -6,10 +6,13 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from mlx_dataprep.checking.hash_index import Rows, distinct
+from mlx_dataprep.checking.incurable import incurable
+from mlx_dataprep.checking.parsed_row import Flag
 from mlx_dataprep.checking.row_table import RowTable
 from mlx_dataprep.findings import Fault, Finding, place
-from mlx_dataprep.judging.policy import RulePolicy
-from mlx_dataprep.rules.inputs import OTHER
+from mlx_dataprep.judging.policy import RulePolicy, edit_or_drop
+from mlx_dataprep.rules.dataset import OTHER
+from mlx_dataprep.rules.row_settings import RowSettings
 
 
 class Tally:
@@ -34,10 +37,12 @@ class Tally:
             if not finding.line or (errors if is_error else self.counts[finding.rule] - errors) <= self._cap:
                 self.findings.append(finding)
 
-    def add_rows(self, table: RowTable, rejected: Rows) -> None:
+    def add_rows(self, table: RowTable, rejected: Rows, settings: RowSettings | None = None) -> None:
+        """With `settings`, a fix is tried on each listed row before its hint offers it."""
         row_faults = table.row_faults
         rows = row_faults.entries["row"]
         order = table.source_order(rows)
+        order = order[~_repeats(table, rejected)[order]]
         blocks = row_faults.matching(lambda fault: self._policy.severity(fault) == "error") & ~rejected[rows]
         names, rule_of = np.unique([fault.rule for fault in row_faults.faults], return_inverse=True)
         groups = (2 * rule_of[row_faults.entries["fault"]] + blocks)[order]
@@ -47,13 +52,29 @@ class Tally:
             # Findings on rows that stay must not hide behind those on rows that are left out.
             listed[members[np.argsort(rejected[rows[order[members]]], kind="stable")[: self._cap]]] = True
             self._count(str(names[group // 2]), bool(group % 2), len(members))
-        for row, fault in located(table, row_faults.entries[order[listed]], table.files):
-            self.findings.append(self._policy.finding(fault, left_out=rejected[row]))
+        entries = row_faults.entries[order[listed]]
+        staying = np.flatnonzero(~rejected[entries["row"]])
+        hopeless = {staying[each] for each in incurable(table, entries[staying], settings)} if settings else set()
+        for position, (row, fault) in enumerate(located(table, entries, table.files)):
+            own = fault._replace(hint=edit_or_drop(fault.rule)) if position in hopeless else fault
+            self.findings.append(self._policy.finding(own, left_out=rejected[row]))
 
     def _count(self, rule: str, is_error: bool, count: int) -> None:
         self.counts[rule] += count
         if is_error:
             self.errors[rule] += count
+
+
+def _repeats(table: RowTable, rejected: Rows) -> Rows:
+    """For each fault entry, whether another row that was made of the same line has the same finding."""
+    entries = table.row_faults.entries
+    is_repeat = table["flags"][entries["row"]] & (Flag.TURN | Flag.SPLIT) > 0
+    if len(parts := np.flatnonzero(is_repeat)):
+        rows, others = entries["row"][parts], entries["other"][parts]
+        keys = [table["input"][rows], table["staged_line"][rows], entries["fault"][parts], rejected[rows]]
+        keys.append(table.source_keys(others) * (others >= 0))
+        is_repeat[parts[np.unique(np.stack(keys), axis=1, return_index=True)[1]]] = False
+    return is_repeat
 
 
 def located(table: RowTable, entries: Rows, names: list[str]) -> Iterator[tuple[int, Fault]]:

@@ -12,6 +12,7 @@ from mlx_dataprep.checking.inputs import ResolvedData
 from mlx_dataprep.checking.report import Report
 from mlx_dataprep.cli import console
 from mlx_dataprep.cli.arguments import Output
+from mlx_dataprep.cli.next_command import next_command
 from mlx_dataprep.commands.check import DamagedCopy, check_data, resolve_data
 from mlx_dataprep.commands.outputs import refuse_overwrite
 from mlx_dataprep.errors import UsageError
@@ -33,7 +34,15 @@ def print_report(report: Report, output: Output, frozen: FrozenCopy | None = Non
         console.say_json(report_json(report, frozen))
     else:
         outcome = f"Frozen copy: {frozen.path}" if frozen else ""
-        console.show(report_text(report, console.use_colour(), outcome, ["mlx-dataprep", *sys.argv[1:]]))
+        text = report_text(report, console.use_colour(), outcome, ["mlx-dataprep", *sys.argv[1:]])
+        console.show(f"{text}\n\n{next_command(report, sys.argv[1:])}".rstrip())
+
+
+def refuse_bad_output(output: Output) -> None:
+    if output.report:
+        refuse_unknown_format(output.report)
+    elif output.excerpts:
+        raise UsageError("--excerpts go into a report. Add --report FILE.")
 
 
 @contextmanager
@@ -41,15 +50,12 @@ def check_or_exit(
     paths: list[str], settings: Settings, output: Output, *, training: bool = False, launching: bool = False
 ) -> Iterator[tuple[ResolvedData, Checked]]:
     """Run the check. If it fails, print the report and exit 1."""
-    if output.report:
-        refuse_unknown_format(output.report)
-    elif output.excerpts:
-        raise UsageError("--excerpts go into a report. Add --report FILE.")
+    refuse_bad_output(output)
     try:
         needs_model = "--rows" if output.rows else "train" if training else None
         resolved = resolve_data(paths, settings, console.progress, needs_model=needs_model)
         with check_data(resolved, training=training, launching=launching) as checked:
-            _write_files(resolved, checked, output)
+            write_files(resolved, checked, output)
             if checked.report.ok:
                 yield resolved, checked
                 return
@@ -60,7 +66,7 @@ def check_or_exit(
     raise typer.Exit(console.FAILED)
 
 
-def _write_files(resolved: ResolvedData, checked: Checked, output: Output) -> None:
+def write_files(resolved: ResolvedData, checked: Checked, output: Output) -> None:
     rows, report = (path and output_path(path) for path in (output.rows, output.report))
     if rows and report and real_path(rows) == real_path(report):
         raise UsageError(f"--rows and --report both name {report}. Give each its own file.")

@@ -13,7 +13,7 @@ from mlx_dataprep.storage.paths import output_path
 
 
 @with_settings(
-    *("valid_size", "test_size", "group_by", "splits_from", "data_seed"),
+    *("valid_size", "test_size", "group_by", "stratify", "splits_from", "data_seed"),
     *("type", "map", "encoding", "sheet", "drop", "max_line_bytes"),
 )
 def split(

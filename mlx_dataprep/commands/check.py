@@ -11,6 +11,7 @@ from typing import Any
 from mlx_dataprep.checking.check import Checked, find_model, run_check
 from mlx_dataprep.checking.inputs import ResolvedData, find_sources, named_data
 from mlx_dataprep.checking.report import Report
+from mlx_dataprep.commands.templates import with_chat_template
 from mlx_dataprep.errors import DataprepError, UsageError
 from mlx_dataprep.findings import Finding
 from mlx_dataprep.frozen.inherit import inherit, keep_recorded_mask, recorded_policies
@@ -18,8 +19,8 @@ from mlx_dataprep.frozen.manifest import ROW_FOLDERS, is_sealed
 from mlx_dataprep.frozen.reuse import model_notes
 from mlx_dataprep.frozen.verify import Verification, verify
 from mlx_dataprep.judging.policy import RulePolicy, RuleSet
-from mlx_dataprep.progress import SILENT, Progress
-from mlx_dataprep.records import FrozenCopy, Json
+from mlx_dataprep.progress import SILENT, Progress, ProgressCallback, reporting_to
+from mlx_dataprep.records import FrozenCopy, Manifest
 from mlx_dataprep.settings.merge import Settings, load_settings
 
 AnyPath = str | os.PathLike[str]
@@ -65,7 +66,8 @@ def resolve_for_models(
         if needs_model and settings.trainer.model is None:
             is_local = bool(copy and earlier.get("model"))
             raise UsageError(f"{needs_model} needs a model. {notes[-1] if is_local else 'Add --model.'}")
-        model = find_model(settings, progress)
+        settings, model, more = with_chat_template(settings, find_model(settings, progress), copy, progress)
+        notes += more
         if copy:
             notes += model_notes(earlier, model, copy.path)
         own = replace(request, notes=[*notes, *request.notes])
@@ -91,7 +93,7 @@ def verify_stored(folder: Path, progress: Progress) -> Verification:
     return found
 
 
-def _open_stored(folder: Path, progress: Progress) -> tuple[FrozenCopy | None, Json]:
+def _open_stored(folder: Path, progress: Progress) -> tuple[FrozenCopy | None, Manifest]:
     """The frozen copy in `folder`, if it is one, and the manifest whose record carries over to a new copy."""
     if is_sealed(folder):
         found = verify_stored(folder, progress)
@@ -100,7 +102,7 @@ def _open_stored(folder: Path, progress: Progress) -> tuple[FrozenCopy | None, J
     return None, {}
 
 
-def resolve_splits_from(settings: Settings, progress: Progress, data_manifest: Json) -> Settings:
+def resolve_splits_from(settings: Settings, progress: Progress, data_manifest: Manifest) -> Settings:
     """Find and verify the copy that --splits-from names. Its --group-by becomes the default.
 
     `data_manifest` is that of the data, where the data is itself a frozen copy, and otherwise empty.
@@ -124,10 +126,16 @@ def resolve_splits_from(settings: Settings, progress: Progress, data_manifest: J
     return settings.with_values(splits_from=str(folder))
 
 
-def resolve_arguments(data: DataArgument, config: AnyPath | None, settings: dict[str, Any]) -> ResolvedData:
+def data_paths(data: DataArgument) -> list[str]:
+    """The paths for a library call's `data`."""
+    return [os.fspath(path) for path in ([data] if isinstance(data, str | os.PathLike) else data or [])]
+
+
+def resolve_arguments(
+    data: DataArgument, config: AnyPath | None, settings: dict[str, Any], progress: ProgressCallback | None = None
+) -> ResolvedData:
     """`resolve_data` for the arguments of a library call."""
-    paths = [data] if isinstance(data, str | os.PathLike) else data or []
-    return resolve_data([os.fspath(path) for path in paths], load_settings(settings, config))
+    return resolve_data(data_paths(data), load_settings(settings, config), reporting_to(progress))
 
 
 @contextmanager
@@ -147,10 +155,16 @@ def check_data(
         yield checked
 
 
-def check(data: DataArgument = None, *, config: AnyPath | None = None, **settings: Any) -> Report:
+def check(
+    data: DataArgument = None,
+    *,
+    config: AnyPath | None = None,
+    progress: ProgressCallback | None = None,
+    **settings: Any,
+) -> Report:
     """Check a dataset. Faults are findings in the report; a DataprepError means that the check could not run."""
     try:
-        with check_data(resolve_arguments(data, config, settings)) as checked:
+        with check_data(resolve_arguments(data, config, settings, progress)) as checked:
             return checked.report
     except DamagedCopy as error:
         return error.report

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from mlx_dataprep.checking.check import run_check
 from mlx_dataprep.checking.inputs import Request, ResolvedData
+from mlx_dataprep.checking.partition import DEFAULT_SIZE
 from mlx_dataprep.checking.report import Report
 from mlx_dataprep.commands.check import resolve_splits_from
 from mlx_dataprep.frozen.manifest import seal
@@ -17,8 +18,7 @@ from mlx_dataprep.settings.mix import flag_spec
 from mlx_dataprep.sources.files import split_of
 from mlx_dataprep.storage.atomic import atomic_folder, refuse_inputs
 
-DEFAULT_VALID_SIZE = 0.1
-_POLICIES = ("split", "splits_from")
+_POLICIES = ("split", "splits_from", "stratify")
 
 
 def split_sources(paths: list[str], out: Path, settings: Settings, progress: Progress = SILENT) -> Report:
@@ -26,7 +26,7 @@ def split_sources(paths: list[str], out: Path, settings: Settings, progress: Pro
     settings = resolve_splits_from(settings, progress, {})
     options = settings.options
     if options.valid_size is None and options.test_size is None and not options.splits_from:
-        settings = settings.with_values(valid_size=DEFAULT_VALID_SIZE)
+        settings = settings.with_values(valid_size=DEFAULT_SIZE)
     rule_set = RuleSet.about_data().with_warnings_for(
         *(name for name, rule in rules().items() if rule.rows and not rule.fatal)
     )

@@ -4,17 +4,20 @@ import os
 import weakref
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from mlx_dataprep.checking.check import Checked, run_check
 from mlx_dataprep.checking.hash_index import Rows, distinct
 from mlx_dataprep.checking.inputs import ResolvedData
-from mlx_dataprep.findings import Finding
-from mlx_dataprep.judging.policy import RuleSet
+from mlx_dataprep.findings import Fault, Remedy
+from mlx_dataprep.judging.policy import RulePolicy, RuleSet
 from mlx_dataprep.records import Kind
-from mlx_dataprep.rules.registry import rules
+from mlx_dataprep.rules.registry import Reads, rules
 from mlx_dataprep.settings.dataset import parse_mapping
+from mlx_dataprep.settings.merge import Settings
 
+MOST_ROUNDS = 4
 _SMALL_BYTES = 2**23
 
 
@@ -26,9 +29,16 @@ class Recheck:
     resolved: ResolvedData
     checked: Checked
 
+    @cached_property
+    def live_faults(self) -> list[Fault]:
+        """Each distinct fault that is not of rows which are left out."""
+        checked, row_faults = self.checked, self.checked.table.row_faults
+        staying = row_faults.entries["fault"][~checked.selection.rejected[row_faults.entries["row"]]]
+        return [*checked.faults, *(row_faults.faults[number] for number in distinct(staying))]
+
     @property
-    def errors(self) -> list[Finding]:
-        return [finding for finding in self.checked.report.findings if finding.severity == "error"]
+    def errors(self) -> list[Fault]:
+        return [fault for fault in self.live_faults if self.checked.policy.severity(fault) == "error"]
 
     @property
     def is_pipe(self) -> bool:
@@ -58,9 +68,24 @@ class Recheck:
         is_refused = "foreign-container" in self.checked.report.errors
         return int((self.checked.table["keys"] == 0).sum()), int(self.blocked().sum()), is_refused
 
-    def lines_kept(self) -> int:
-        table = self.checked.table
-        return len(distinct(table.source_keys((~self.checked.selection.rejected & ~self.blocked()).nonzero()[0])))
+    def count(self, rule: str) -> int:
+        """How many rows that stay have the rule's faults, and how many of its faults have no row."""
+        checked = self.checked
+        marked = checked.table.row_faults.rows_with(lambda fault: fault.rule == rule, len(checked.table))
+        return int((marked & ~checked.selection.rejected).sum()) + sum(each.rule == rule for each in checked.faults)
+
+    def weight(self, rule: str) -> tuple[int, int]:
+        """Less is better: the rule's errors, and then all that it finds."""
+        return self.checked.report.errors.get(rule, 0), self.count(rule)
+
+    def changes_for(self, remedy: Remedy) -> dict[str, Any]:
+        """The settings that the remedy would change, with their new values."""
+        now = self.resolved.settings.value
+        values = {
+            name: tuple(dict.fromkeys([*now(name), *value])) if isinstance(value, tuple) else value
+            for name, value in remedy.settings
+        }
+        return {name: value for name, value in values.items() if value != now(name)}
 
 
 class Rechecker(ExitStack):
@@ -76,11 +101,14 @@ class Rechecker(ExitStack):
         settings = replace(
             settings.with_values(**changes), given=settings.given.union(changes), flags=settings.flags.union(changes)
         )
+        leaves_out = RulePolicy.of(settings.options).may_leave_out
         if changes.keys() & {"type", "map"}:
             kind, mapping = changes.get("type"), parse_mapping(changes.get("map", ()))
             specs = [replace(spec, type=spec.type or kind, mapping=spec.mapping | mapping) for spec in request.specs]
             request, inputs = replace(request, specs=specs), None
-        elif settings.options.drop and not now.checked.policy.drop and now.is_small and not now.is_pipe:
+        elif not now.is_pipe and _fixes_while_reading(settings) != _fixes_while_reading(now.resolved.settings):
+            inputs = None
+        elif leaves_out and not now.checked.policy.may_leave_out and now.is_small and not now.is_pipe:
             # Only a check that drops rows keeps them as they were before conversion, where they may hold a secret.
             inputs = None if any(spec.type for spec in request.specs) else inputs
         resolved = replace(now.resolved, settings=settings, request=request, inputs=inputs)
@@ -99,3 +127,7 @@ class Rechecker(ExitStack):
         if inputs is not None:
             weakref.finalize(trial, own.close)
         return trial
+
+
+def _fixes_while_reading(settings: Settings) -> list[str]:
+    return [name for name in RulePolicy.of(settings.options).fix if rules()[name].reads is Reads.BYTES]

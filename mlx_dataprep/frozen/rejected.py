@@ -17,7 +17,7 @@ def write_rejected(checked: Checked, path: Path, names: list[str]) -> Path:
     """Write the check's rejected rows to `path`. `names` are the names to give the table's files."""
     table, rejected, policy = checked.table, checked.selection.rejected, checked.policy
     row_faults = table.row_faults
-    is_reason = row_faults.matching(lambda fault: fault.rule in policy.drop or policy.severity(fault) == "error")
+    is_reason = row_faults.matching(lambda fault: policy.leaves_out(fault) or policy.severity(fault) == "error")
     entries = row_faults.entries[is_reason & rejected[row_faults.entries["row"]]]
     entries = entries[table.source_order(entries["row"])]
     rows = np.flatnonzero(rejected)

@@ -12,7 +12,7 @@ from mlx_dataprep.settings.options import Options
 
 ALL = "all"
 LEFT_OUT = "The row is left out of the frozen copy and listed in its rejected.jsonl."
-_ABOUT_THE_TRAINER = {"split-too-small", "untrainable-format"}
+_ABOUT_THE_TRAINER = {"split-too-small", "untrainable-format", "prompt-heavy"}
 _STRICT_ERRORS = {"foreign-container", "byte-order-mark", "blank-line", "foreign-encoding", "unknown-field"}
 # The frozen copy never has these, so asking to drop them asks for nothing more.
 ALWAYS_LEFT_OUT = {"byte-order-mark", "blank-line"}
@@ -62,7 +62,8 @@ class RulePolicy:
     allow: frozenset[str] = frozenset()
     drop: frozenset[str] = frozenset()
     deny: frozenset[str] = frozenset()
-    fix: tuple[str, ...] = ()  # in the registry's order
+    fix: tuple[str, ...] = ()  # those that rewrite rows, in the registry's order
+    may_leave_out: bool = False  # whether any setting can take a faulty row out
 
     @classmethod
     def of(cls, options: Options, rule_set: RuleSet | None = None) -> "RulePolicy":
@@ -78,7 +79,10 @@ class RulePolicy:
             if rule.fix and (name in options.fix or (ALL in options.fix and not rule.fix_only_if_named))
         ]
         deny = rules() if ALL in options.deny else options.deny
-        return cls(options.strict, frozenset(allow), frozenset(drop), frozenset(deny), tuple(fix))
+        separates = options.resplit or any(rules()[name].fix_leaves_out for name in options.fix if name != ALL)
+        return cls(
+            options.strict, frozenset(allow), frozenset(drop), frozenset(deny), tuple(fix), bool(drop) or separates
+        )
 
     @classmethod
     def for_check(cls, settings: Settings, rule_set: RuleSet) -> "RulePolicy":
@@ -95,6 +99,9 @@ class RulePolicy:
                 raise UsageError(f"--allow and --deny both name {min(both)}. Keep one.")
             return replace(policy, allow=policy.allow - both)
         return policy
+
+    def leaves_out(self, fault: Fault) -> bool:
+        return fault.leaves_out or fault.rule in self.drop
 
     def severity(self, fault: Fault) -> Severity:
         if fault.rule in self.allow:
@@ -119,8 +126,12 @@ class RulePolicy:
 
     def _hint(self, rule: Rule) -> str:
         if rule.name in self.fix:
-            return f"--fix {rule.name} cannot cure this row. Edit it, or use --drop {rule.name}."
+            return f"--fix {rule.name} cannot cure this row. {edit_or_drop(rule.name)}"
         return rule.hint
+
+
+def edit_or_drop(rule: str) -> str:
+    return f"Edit the row, or use --drop {rule}."
 
 
 def _refuse_impossible(options: Options) -> None:
@@ -132,8 +143,8 @@ def _refuse_impossible(options: Options) -> None:
         if not rule.rows and rule.name not in ALWAYS_LEFT_OUT:
             raise UsageError(f"{rule.name} is not about single rows, so there is nothing to drop. {rule.hint}")
     for rule in (rule_named(name) for name in options.fix if name != ALL):
-        if not rule.fix:
-            fixable = ", ".join(name for name, each in rules().items() if each.fix)
+        if not rule.has_fix:
+            fixable = ", ".join(name for name, each in rules().items() if each.has_fix)
             raise UsageError(f"{rule.name} has no fix. {rule.hint} --fix takes {fixable} and all.")
     for name in set(options.deny) - {ALL}:
         rule_named(name)

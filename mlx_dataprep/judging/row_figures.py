@@ -17,7 +17,7 @@ class RowFigures(NamedTuple):
     """A key is a 32-bit hash, and 0 where the row has no such part."""
 
     answer_key: int = 0
-    closing_key: int = 0  # of the last line of an answer that has several
+    closing_key: int = 0  # of the last line of an answer that has several, or of a single one with its outer space
     tools_key: int = 0
     calls: int = 0
     calls_trained: int = 0
@@ -25,9 +25,11 @@ class RowFigures(NamedTuple):
 
 def answer_keys(content: str) -> tuple[int, int]:
     """`answer_key` and `closing_key` for an answer without calls."""
-    text = (visible_answer(content) if "<" in content else content.strip()).encode()
-    closing = text.rfind(b"\n") + 1
-    return _key(text), _key(text[closing:]) if closing else 0
+    visible = visible_answer(content) if "<" in content else content.strip()
+    text = visible.encode()
+    if closing := text.rfind(b"\n") + 1:
+        return _key(text), _key(text[closing:])
+    return _key(text), 0 if len(visible) == len(content) or "<" in content else _key(content.encode())
 
 
 def row_figures(example: Example | None, settings: RowSettings) -> RowFigures:

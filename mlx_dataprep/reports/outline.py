@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from mlx_dataprep.checking.report import Lengths, Report, SplitReport
+from mlx_dataprep.checking.report import Lengths, Report, SplitReport, Suggestion
 from mlx_dataprep.findings import Finding, Severity, place, plural
 from mlx_dataprep.reports.text import shell_line
 from mlx_dataprep.rules.registry import Level, Reads, rules
 
 Grid = list[list[str]]  # the first row is the header
 Excerpts = dict[tuple[str | None, int | None], str]  # rows' text, by file and line
+_LABELS_SHOWN = 12
 LISTED = 20  # findings per rule in a written report
 _MASKS = {
     "none": "no mask, so prompts are trained too",
@@ -25,6 +26,7 @@ _CHANGES = {
     "arguments_rewritten": "{arguments_rewritten} with tool arguments rewritten",
     "fixed": "{fixed} changed",
     "repeated": "{repeated} added by weights",
+    "unsampled": "{unsampled} not in the sample",
     "rejected": "{rejected} left out",
 }
 
@@ -53,7 +55,7 @@ class Group:
 
     @property
     def listed(self) -> list[Finding]:
-        return self.findings[: 1 if self.of_template else LISTED]
+        return list(dict.fromkeys(self.findings))[: 1 if self.of_template else LISTED]
 
     @property
     def extent(self) -> str:
@@ -162,12 +164,20 @@ def measured_splits(report: Report) -> Iterator[tuple[str, SplitReport, Lengths]
     return ((name, split, split.lengths) for name, split in report.splits.items() if split.lengths)
 
 
+def _counted(counts: dict[str, int]) -> str:
+    return ", ".join(f"{name} {count:,}" for name, count in counts.items())
+
+
 def remarks(report: Report) -> Iterator[str]:
-    yield from report.notes
+    yield from dict.fromkeys(report.notes)
+    for name, split in report.splits.items():
+        if labels := list((split.labels or {}).items()):
+            more = f", and {len(labels) - _LABELS_SHOWN:,} more" * (len(labels) > _LABELS_SHOWN)
+            yield f"Labels in {name}: {_counted(dict(labels[:_LABELS_SHOWN]))}{more}."
     counts = {name: f"{count:,}" for name, count in report.changes.items()}
     details = {}
     for name, by_rule in (("fixed", report.fixed), ("rejected", report.dropped)):
-        details[name] = f" ({', '.join(f'{rule} {count:,}' for rule, count in by_rule.items())})" if by_rule else ""
+        details[name] = f" ({_counted(by_rule)})" if by_rule else ""
     if done := [text.format_map(counts) + details.get(name, "") for name, text in _CHANGES.items() if name in counts]:
         yield f"Rows in the frozen copy: {'; '.join(done)}."
 
@@ -178,20 +188,39 @@ def verdict(report: Report) -> str:
     counts = f"{plural(errors, 'error')}, {warnings}"
     if report.rows_checked:
         counts += f" in {plural(report.rows_checked, 'row')}"
-    harmful = [group.rule for group in groups(report) if group.severity == "warning" and not group.is_harmless]
+    warned = [group.rule for group in groups(report) if group.severity == "warning" and not group.is_harmless]
+    harmful = [name for name in warned if rules()[name].may_harm]
     named = f" May harm the model: {', '.join(harmful)}." if harmful else ""
     unchecked = "" if report.model or not report.splits else " Lengths and masks went unchecked: add --model."
     return f"{'PASSED' if report.ok else 'FAILED'}: {counts}.{named}{unchecked}"
 
 
 def way_forward(report: Report, command: Sequence[str] = ()) -> list[str]:
-    """The suggestion in words, and then as the whole `command` with its flags, or as the flags alone."""
+    """The suggestion in words, and then as the whole `command` with its flags, or as the flags alone.
+
+    The lines after those two say what it does.
+    """
     if not (suggestion := report.suggestion):
         return []
     end = command.index("--") if "--" in command else len(command)
     words = shell_line([*command[:end], *suggestion.args, *command[end:]])
     kept, checked = suggestion.rows_kept, report.rows_checked
     # Splitting long rows and weights make more rows, and joining a transcript's messages makes fewer.
-    is_subset = kept <= checked and {"split", "transcript"}.isdisjoint(suggestion.args)
+    is_subset = kept <= checked and not suggestion.rows_split and "transcript" not in suggestion.args
     rows = f"keeps {kept:,} of {plural(checked, 'row')}" if is_subset else f"gives {plural(kept, 'row')}"
-    return [f"This passes, and {rows}:" if command else f"With these flags added the check passes, and {rows}:", words]
+    sentence = f"This passes, and {rows}:" if command else f"With these flags added the check passes, and {rows}:"
+    return [sentence, words, *_effects(suggestion)]
+
+
+def _effects(suggestion: Suggestion) -> Iterator[str]:
+    counts: list[tuple[int, str, dict[str, int]]] = [
+        (suggestion.rows_fixed, "fixed", suggestion.fixed),
+        (suggestion.rows_dropped, "dropped", suggestion.dropped),
+        (suggestion.rows_split, "split", {}),
+        (suggestion.rows_moved, "moved to another split", {}),
+    ]
+    done = [f"{count:,} {verb}" + f" ({_counted(by_rule)})" * bool(by_rule) for count, verb, by_rule in counts if count]
+    yield f"Rows: {'; '.join(done) or 'none fixed, dropped, split or moved'}."
+    yield from suggestion.notes
+    if suggestion.warnings:
+        yield f"These warnings remain, and may harm the model: {_counted(suggestion.warnings)}."

@@ -29,7 +29,7 @@ def _severity(rule: Rule) -> str:
 def _flags(rule: Rule) -> list[str]:
     """The remedies that the rule takes."""
     can_allow = not rule.fatal and not rule.warning
-    return ["--fix"] * bool(rule.fix) + ["--drop"] * rule.rows + ["--allow"] * can_allow + ["--deny"] * rule.warning
+    return ["--fix"] * rule.has_fix + ["--drop"] * rule.rows + ["--allow"] * can_allow + ["--deny"] * rule.warning
 
 
 def rule_lines(rule: Rule) -> Iterator[str]:

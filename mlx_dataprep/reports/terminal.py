@@ -28,7 +28,7 @@ def report_text(report: Report, colour: bool, outcome: str = "", command: Sequen
     verdict = paint(outline.verdict(report), "green" if report.ok else "red", colour)
     blocks.append(f"{one_line(outcome)}\n{verdict}".lstrip())
     if way := outline.way_forward(report, command):
-        blocks.append(f"{way[0]}\n  {paint(way[1], 'bold', colour)}")
+        blocks.append("\n".join([way[0], f"  {paint(way[1], 'bold', colour)}", *map(one_line, way[2:])]))
     return "\n\n".join(blocks)
 
 
@@ -86,18 +86,18 @@ def group_lines(group: Group, colour: bool) -> Iterator[str]:
     yield f"{title}: {group.extent}" if group.extent else title
     if all(finding.line is None for finding in group.findings) and len(group.hints) > 1:
         # Settings are few, and each has its own remedy.
-        for finding in group.findings[:_SETTINGS_SHOWN]:
+        for finding in list(dict.fromkeys(group.findings))[:_SETTINGS_SHOWN]:
             text = f"{finding.file}: {finding.message}" if finding.file else finding.message
             yield from (f"  {one_line(text)}", paint(f"    hint: {one_line(finding.hint)}", "cyan", colour))
         yield from [f"  ... and {group.count - _SETTINGS_SHOWN:,} more"] * (group.count > _SETTINGS_SHOWN)
         return
     findings = [each for each in group.findings if not each.left_out] or group.findings
-    shown = findings[: 1 if group.of_template else _SHOWN]
+    shown = list(dict.fromkeys(findings))[: 1 if group.of_template else _SHOWN]
     # A rare cause must not hide behind a common one.
     hints = {finding.hint for finding in shown}
     shown += list({each.hint: each for each in reversed(findings) if each.hint not in hints}.values())[:2]
     for (file, message), alike in groupby(shown, lambda finding: (finding.file, finding.message)):
-        first, *others = (finding.line for finding in alike)
+        first, *others = dict.fromkeys(finding.line for finding in alike)
         where = ", ".join([place(file, first), *(str(line) for line in others if line)])
         line = f"{message} First at {where}." if group.of_template else f"{where}{': ' * bool(where)}{message}"
         yield f"  {one_line(line)}"

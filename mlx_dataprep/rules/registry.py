@@ -68,12 +68,21 @@ class Rule:
     # in all of a row's texts, with a NUL before and after each. Rows without a match skip the rule.
     screen: str | Callable[[TokenizerInfo], str] | None = None
     fix: "Callable[[Row], Iterable[Json]] | None" = None  # yields fixed records, best first; the first that cures wins
+    fix_leaves_out: bool = False  # a DATASET rule whose --fix takes rows out; it is never part of --fix all
     fix_is_safe: bool = False  # the fix keeps what a row means, so it may be suggested
     fix_only_if_named: bool = False
     redact: Callable[[str], str] | None = None  # removes what the rule finds from text that is written outside the copy
     remedies: tuple[Remedy, ...] = ()  # for the faults that carry none. They stand for `{}` in the declared hint.
-    remedy: Mapping[str, Any] = field(default_factory=dict)
+    spoils_model: bool = True  # False for a rule about the run, whose findings do not change what is learned
     before_split: bool = False  # a DATASET rule that runs before rows are held out
+
+    @property
+    def has_fix(self) -> bool:
+        return bool(self.fix) or self.fix_leaves_out
+
+    @property
+    def may_harm(self) -> bool:
+        return self.spoils_model and self.level > Level.HARMLESS
 
     @property
     def warning(self) -> bool:
@@ -95,8 +104,6 @@ def declare(name: str, reads: Reads, level: Level, **details: Any) -> None:
         "rows": reads not in (Reads.SETTINGS, Reads.FILES),
         "needs_model": reads in (Reads.TEMPLATE, Reads.TOKENS, Reads.LENGTH),
     }
-    if "remedy" in details:
-        details["remedies"] = (Remedy.safe(**details["remedy"]),)
     if remedies := details.get("remedies"):
         details["hint"] = Fault(name, "").offering(*remedies, hint=details["hint"]).hint
     _RULES[name] = Rule(name, reads, level, **implied | details)
@@ -137,6 +144,10 @@ def rule_named(name: str) -> Rule:
 
 def remedies_of(fault: Fault) -> tuple[Remedy, ...]:
     return fault.remedies or rules()[fault.rule].remedies
+
+
+def safe_remedy(fault: Fault) -> Remedy | None:
+    return next((each for each in remedies_of(fault) if each.keeps_meaning), None)
 
 
 def edit_names() -> list[str]:

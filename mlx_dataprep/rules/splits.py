@@ -3,12 +3,17 @@
 from collections.abc import Iterator
 
 from mlx_dataprep.errors import did_you_mean
-from mlx_dataprep.findings import Fault, plural, quoted
-from mlx_dataprep.records import PAIRED, Kind
-from mlx_dataprep.rules.inputs import Dataset
+from mlx_dataprep.findings import Fault, Remedy, plural, quoted
+from mlx_dataprep.records import PAIRED, Example, Kind
+from mlx_dataprep.rules.dataset import Dataset
+from mlx_dataprep.rules.inputs import texts_of
 from mlx_dataprep.rules.registry import Level, Reads, chat, edit_names, rule, rule_named
 from mlx_dataprep.rules.tools import calling
 from mlx_dataprep.settings.merge import Settings, flag_name
+
+_EXACT_MASK = Remedy.safe(train_on="assistant")
+_HEAVY_SHARE = 0.7
+_SAMPLE_RUNS, _RUN_ROWS = 8, 32
 
 
 @rule(
@@ -50,8 +55,9 @@ def split_too_small(data: Dataset) -> Iterator[Fault]:
             is_used = trainer.test if name == "test" else trainer.trains
             more = f"Use {flag_name(f'{name}_size')} {trainer.batch_size} or more" if split.held_out else "Add rows"
             message = f"{name} has {plural(split.rows, 'row')}, fewer than a batch of {trainer.batch_size:,}."
-            hint = f"{more}, or use --batch-size {split.rows}."
-            yield Fault("split-too-small", message, hint, soft=not is_used or split.kind in PAIRED, file=split.file)
+            is_soft = not is_used or (split.kind in PAIRED and not data.training)  # pairs may be for another trainer
+            fault = Fault("split-too-small", message, soft=is_soft, file=split.file)
+            yield fault.offering(Remedy.safe(batch_size=split.rows), hint=f"{more}, or use {{}}.")
 
 
 def _kinds(data: Dataset) -> set[Kind]:
@@ -62,23 +68,23 @@ def _kinds(data: Dataset) -> set[Kind]:
     Reads.DATASET,
     Level.FATAL,
     harm="mlx_lm.lora would raise, or learn the bad answers too.",
-    hint="Use 'mlx-dataprep freeze', and train on its copy with mlx-lm-lora (pairs) or TRL's KTOTrainer (KTO rows).",
+    hint="Remove --stock for preference data. Use --train-on assistant for segments.",
     rows=False,
-    remedy={"train_on": "assistant"},
 )
 def untrainable_format(data: Dataset) -> Iterator[Fault]:
-    """Preference or KTO rows given to train, or segments without --train-on."""
-    if data.training and (paired := sorted(_kinds(data).intersection(PAIRED))):
-        yield Fault("untrainable-format", f"mlx_lm.lora cannot train on {paired[0].label} data.")
+    """Preference or KTO rows given to train --stock, or segments without --train-on."""
+    if data.training and data.settings.options.stock and (paired := sorted(_kinds(data).intersection(PAIRED))):
+        yield Fault("untrainable-format", f"mlx_lm.lora cannot train on {paired[0].label} data.", "Remove --stock.")
     if Kind.SEGMENTS in _kinds(data) and not data.settings.options.train_on:
-        yield Fault("untrainable-format", "mlx_lm.lora cannot read segments.", "Use --train-on assistant.")
+        yield Fault("untrainable-format", "mlx_lm.lora cannot read segments.").offering(_EXACT_MASK)
 
 
 @rule(
     Reads.DATASET,
     Level.FATAL,
     harm="The trainer raises on the first batch.",
-    hint='Use the instruct version of the model, or write {"text": ...} rows.',
+    hint="Use the instruct version of the model, or teach this one to chat with {}.",
+    remedies=(Remedy.unsafe(chat_template="plain"), Remedy.unsafe(chat_template="chatml")),
     rows=False,
     needs_model=True,
 )
@@ -96,11 +102,11 @@ def no_template(data: Dataset) -> Iterator[Fault]:
     Reads.DATASET,
     Level.WARNING,
     harm="The model learns to answer after a tool's result, and never to make the call.",
-    hint="Use --train-on assistant, which trains every answer and call.",
+    hint="Use {}, which trains every answer and call.",
     example=[calling({"harbour": "Leith"})],
     example_settings={"mask_prompt": True},
     rows=False,
-    remedy={"train_on": "assistant"},
+    remedies=(_EXACT_MASK,),
 )
 def untrained_calls(data: Dataset) -> Iterator[Fault]:
     """Training rows with tool calls, of which the mask trains less than a third."""
@@ -110,6 +116,39 @@ def untrained_calls(data: Dataset) -> Iterator[Fault]:
         share = f"{trained.sum():,} of {plural(int(calls.sum()), 'tool call')}"
         message = f"The mask trains {share}. This is the first row with one that it leaves out."
         yield Fault("untrained-calls", message).at(*data.place(rows[(calls > trained).argmax()]))
+
+
+@rule(
+    Reads.DATASET,
+    Level.WARNING,
+    harm="The model mostly learns to write prompts, and the loss says little about its answers.",
+    hint="Use {} to train the answers only, or --train-on all if the prompts are meant to be learned.",
+    rows=False,
+    needs_model=True,
+    remedies=(_EXACT_MASK,),
+)
+def prompt_heavy(data: Dataset) -> Iterator[Fault]:
+    """No mask, while prompts, tools and tool results are 70% or more of the training rows' text."""
+    import numpy as np
+
+    train, is_masked = data.splits().get("train"), data.settings.options.train_on or data.settings.trainer.mask_prompt
+    if is_masked or not (data.tokenizer and train and train.kind in (Kind.CHAT, Kind.COMPLETION)):
+        return
+    rows = np.flatnonzero(data.comparable() & (data.split_of == 0))
+    # A few runs of neighbours stand for a large set, so that little of it is read again.
+    sample = np.concatenate([run[:_RUN_ROWS] for run in np.array_split(rows, _SAMPLE_RUNS)])
+    sizes = np.array([_text_sizes(example) for example in data.examples(sample)]).reshape(-1, 2)
+    prompts, answers = sizes.sum(axis=0)
+    if prompts and (share := prompts / (prompts + answers)) >= _HEAVY_SHARE:
+        message = f"There is no mask, so about {share:.0%} of the loss falls on prompts."
+        yield Fault("prompt-heavy", message, file=train.file)
+
+
+def _text_sizes(example: Example) -> tuple[int, int]:
+    """The bytes of text that the assistant reads, and that it writes."""
+    written = [message for message in example.messages if message["role"] == "assistant"]
+    whole, own = (len("".join(texts_of(part)).encode()) for part in ([example.messages, example.tools], written))
+    return whole - own, own
 
 
 @rule(
@@ -135,9 +174,23 @@ def unsuited_settings(data: Dataset) -> Iterator[Fault]:
     """Settings that do not suit the rows or the template."""
     settings = data.settings
     if Kind.TEXT in _kinds(data) and settings.trainer.mask_prompt and not settings.options.train_on:
-        hint = "Use --no-mask-prompt, or write the rows as prompt and completion."
+        hint = "Use {}, or write the rows as prompt and completion."
         message = "Text rows have no prompt to mask, and the trainer raises."
-        yield Fault("invalid-setting", message, hint, file=settings.origin("mask_prompt"))
+        fault = Fault("invalid-setting", message, file=settings.origin("mask_prompt"))
+        yield fault.offering(Remedy.safe(mask_prompt=False), hint=hint)
+    if settings.options.stratify and not data.labels and Kind.KTO not in _kinds(data):
+        message = "--stratify finds no labels: the answers are not a few short ones that recur."
+        yield Fault("ignored-setting", message, "Remove --stratify.", file=settings.origin("stratify"))
+    if settings.options.answer_schema and _kinds(data) & {Kind.TEXT, Kind.SEGMENTS}:
+        message, hint = (
+            "Text rows have no answer for --answer-schema to judge.",
+            "Write the rows as chats, or remove it.",
+        )
+        yield Fault("invalid-setting", message, hint, file=settings.origin("answer_schema"))
+    if settings.options.template_arg and not settings.options.train_on and _kinds(data).isdisjoint(PAIRED):
+        message = "mlx_lm.lora cannot pass --template-arg to the template, so it would train other tokens."
+        fault = Fault("invalid-setting", message, file=settings.origin("template_arg"))
+        yield fault.offering(_EXACT_MASK, hint="Add {}, or remove it.")
     known = data.tokenizer.variables if data.tokenizer else None
     for name in settings.options.template_arguments:
         if known is not None and name not in known:
@@ -169,12 +222,16 @@ def option_faults(settings: Settings, has_model: bool) -> Iterator[Fault]:
         yield fault("ignored-setting", "turns", message, "Add --mask-prompt, or use --train-on assistant alone.")
     if options.train_on == "all" and trainer.mask_prompt:
         yield fault("ignored-setting", "mask_prompt", "--train-on all trains the prompt too.", "Remove one of them.")
-    if options.template_arg and not options.train_on:
-        message = "mlx_lm.lora cannot pass --template-arg to the template, so it would train other tokens."
-        yield fault("invalid-setting", "template_arg", message, "Add --train-on assistant, or remove it.")
+    if options.truncate != "start" and options.overflow != "truncate":
+        message = f"--truncate {options.truncate} applies only with --overflow truncate."
+        yield fault("ignored-setting", "truncate", message, "Add --overflow truncate, or remove it.")
     for flag in () if has_model else ("fix", "deny"):
         for name in settings.value(flag):
             if name != "all" and rule_named(name).needs_model:
                 yield fault("ignored-setting", flag, f"--{flag} {name} needs the model's template.", "Add --model.")
-    if options.group_by and not (options.valid_size or options.test_size or options.splits_from):
+    is_splitting = options.valid_size or options.test_size or options.splits_from or options.resplit
+    if options.stratify and not (is_splitting or options.max_rows):
+        message = "--stratify applies only when splitting or sampling."
+        yield fault("ignored-setting", "stratify", message, "Add --valid-size, --resplit or --max-rows.")
+    if options.group_by and not is_splitting:
         yield fault("ignored-setting", "group_by", "--group-by applies only when splitting.", "Add --valid-size.")

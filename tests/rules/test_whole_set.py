@@ -76,6 +76,7 @@ def test_pairs_that_the_next_trainer_misreads():
     pair = {"chosen": [assistant("Teal.")], "rejected": [assistant("Nine.")]}
     rows = [{"prompt": "A fruit?", "chosen": "Plum.", "rejected": "Slate."}]
     rows += [pair | {"prompt": chat("Hi.", "Hello.", "A colour?")["messages"]}, pair | {"prompt": [user("A hue?")]}]
-    assert lines("multi-turn-pair", rows) == [2, 3]
-    assert lines("multi-turn-pair", rows, type="auto") == [2]
+    assert lines("multi-turn-pair", rows) == []
+    assert lines("multi-turn-pair", rows, deny="multi-turn-pair") == [2, 3]
+    assert lines("multi-turn-pair", rows, type="auto", deny="multi-turn-pair") == [2]
     assert check("t.jsonl", drop="multi-turn-pair").splits["train"].rows == 1

@@ -1,0 +1,118 @@
+"""Loads the files of --answer-schema and --exclude, and holds rows against them."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from mlx_dataprep.checking.hash_index import Rows
+from mlx_dataprep.checking.inputs import ResolvedData
+from mlx_dataprep.checking.row_table import RowTable
+from mlx_dataprep.formats.native import Features, prompt_length
+from mlx_dataprep.records import PAIRED, Example, Json, Kind
+from mlx_dataprep.rules.answer_schema import AnswerSchema
+
+if TYPE_CHECKING:
+    from mlx_dataprep.checking import excluded_prompts
+
+Found = Iterable[tuple[int, str]]  # a position among the rows asked about, and what was found there
+
+
+class Demands:
+    """One serves a check and all its trials. `record` is for the manifest, from which `eval` takes the schema."""
+
+    def __init__(self, resolved: ResolvedData) -> None:
+        options = resolved.settings.options
+        self._progress = resolved.progress
+        self.record: Json = dict(resolved.earlier.get("demands") or {})
+        self.schema: AnswerSchema | None = None
+        self._excluded: excluded_prompts.ExcludedPrompts | None = None
+        self._unfit, self._overlaps = _Memory(), _Memory()
+        for path in self._paths(resolved, "answer_schema", filter(None, [options.answer_schema])):
+            self.schema = AnswerSchema.read(path)
+            self.record["answer_schema"] = self.schema.schema
+        if not self.schema and "answer_schema" in self.record:
+            self.schema = AnswerSchema(self.record["answer_schema"])
+        if paths := self._paths(resolved, "exclude", options.exclude):
+            from mlx_dataprep.checking.excluded_prompts import ExcludedPrompts
+            from mlx_dataprep.checking.excluded_sources import read_prompts
+
+            prompts, files = read_prompts(paths, resolved.settings, resolved.progress)
+            self._excluded = ExcludedPrompts(prompts)
+            known = {each.get("sha256") for each in self.record.get("exclude", ())}
+            new = [{"name": Path(each.name).name, "sha256": each.sha256} for each in files if each.sha256 not in known]
+            self.record["exclude"] = [*self.record.get("exclude", ()), *new]
+
+    def _paths(self, resolved: ResolvedData, name: str, paths: Iterable[str]) -> list[str]:
+        """A recipe's path may be relative to the recipe, and may be gone if the data is a copy that met the demand."""
+        found = list(map(os.path.expanduser, paths))
+        if recipe := resolved.settings.origin(name):
+            beside = [os.path.join(os.path.dirname(recipe), path) for path in found]
+            found = [
+                b if os.path.exists(b) and not os.path.exists(a) else a for a, b in zip(found, beside, strict=True)
+            ]
+            if name in self.record:
+                return list(filter(os.path.exists, found))
+        return found
+
+    def unfit_answers(
+        self, table: RowTable, rows: Rows, examples: Callable[[Rows], Iterable[Example]]
+    ) -> dict[str, Rows]:
+        if not (schema := self.schema):
+            return {}
+
+        def search(new: Rows) -> Found:
+            self._progress.count("Validating the answers", len(new))
+            for position, example in enumerate(examples(new)):
+                self._progress.advance(1)
+                for number, text in _answers(example):
+                    if reason := schema.fault(text):
+                        yield position, f"{'The answer' if number is None else f'Message {number}'} {reason}."
+                        break
+
+        return self._unfit.find(table, rows, search)
+
+    def excluded(self, table: RowTable, rows: Rows, features: Features) -> dict[str, Rows]:
+        if not (prompts := self._excluded):
+            return {}
+        return self._overlaps.find(table, rows, lambda new: prompts.search(table, new, features, self._progress))
+
+
+def _answers(example: Example) -> Iterator[tuple[int | None, str]]:
+    """The answers that a row teaches, each with its message's number unless it is the last. A call is no answer."""
+    if example.kind is Kind.KTO and not example.record["label"]:
+        return
+    start = prompt_length(example) if example.kind in PAIRED else 0
+    for number, message in enumerate(example.messages[start:], start + 1):
+        if message["role"] == "assistant" and message.get("weight") != 0 and not message.get("tool_calls"):
+            yield None if number == len(example.messages) else number, message.get("content") or ""
+
+
+class _Memory:
+    """What a search found, by row hash, so that a trial searches only the rows that it has changed."""
+
+    def __init__(self) -> None:
+        self._searched = np.empty(0, np.uint64)
+        self._found: dict[int, str] = {}
+
+    def find(self, table: RowTable, rows: Rows, search: Callable[[Rows], Found]) -> dict[str, Rows]:
+        hashes = table.index.column("high")[rows]
+        is_new = ~_is_among(hashes, self._searched)
+        new = hashes[is_new]
+        self._found |= {int(new[position]): what for position, what in search(rows[is_new])}
+        self._searched = np.concatenate([self._searched, new])
+        is_found = _is_among(hashes, np.fromiter(self._found, np.uint64))
+        by_finding = defaultdict(list)
+        for row, key in zip(rows[is_found].tolist(), hashes[is_found].tolist(), strict=True):
+            by_finding[self._found[key]].append(row)
+        return {what: np.array(own) for what, own in by_finding.items()}
+
+
+def _is_among(values: Rows, known: Rows) -> Rows:
+    if not len(known):
+        return np.zeros(len(values), bool)
+    known = np.sort(known)
+    return known[np.minimum(np.searchsorted(known, values), len(known) - 1)] == values

@@ -1,0 +1,68 @@
+"""What a suggested command does to the rows, in counts."""
+
+from typing import Any
+
+import numpy as np
+
+from mlx_dataprep.checking.check import Checked
+from mlx_dataprep.checking.report import Suggestion
+from mlx_dataprep.checking.summary import dominance_notes
+from mlx_dataprep.commands.trials import Recheck
+from mlx_dataprep.findings import Remedy, plural
+from mlx_dataprep.records import SPLITS
+from mlx_dataprep.rules.registry import rules
+from mlx_dataprep.settings.merge import Settings
+
+_COPIES = ("duplicate", "split-leak")
+
+
+def loses_most_rows(passed: Checked, failed: Checked) -> bool:
+    """Whether the suggestion would pass by leaving out most of the data. Copies are no loss."""
+    table, rejected = passed.table, passed.selection.rejected
+    asked = {*_COPIES, *failed.policy.drop}
+    is_no_loss = table.row_faults.rows_with(
+        lambda fault: fault.rule in asked and passed.policy.leaves_out(fault), len(table)
+    )
+    return bool((rejected & ~is_no_loss).sum() > passed.selection.rows - rejected.sum())
+
+
+def described(found: Recheck, given: Settings) -> Suggestion:
+    checked, report = found.checked, found.checked.report
+    live = {fault.rule for fault in found.live_faults}
+    return Suggestion(
+        _as_flags(found.changes, given),
+        rows_kept=sum(split.rows for split in report.splits.values()),
+        rows_fixed=report.changes.get("fixed", 0),
+        rows_dropped=report.changes.get("rejected", 0),
+        rows_split=report.changes.get("split", 0),
+        rows_moved=_moved(checked) if found.changes.keys() & {"resplit", "valid_size", "test_size"} else 0,
+        fixed=report.fixed,
+        dropped=report.dropped,
+        warnings={name: found.count(name) for name, rule in rules().items() if name in live and rule.may_harm},
+        notes=[*_held_out_notes(checked), *dominance_notes(checked.table, checked.selection)],
+    )
+
+
+def _source_splits(checked: Checked) -> Any:
+    return np.array([SPLITS.index(each.spec.into) for each in checked.table.inputs])[checked.table["input"]]
+
+
+def _moved(checked: Checked) -> int:
+    selection = checked.selection
+    return int(((_source_splits(checked) != selection.split_of) & ~selection.rejected).sum())
+
+
+def _held_out_notes(checked: Checked) -> list[str]:
+    counts = np.bincount(checked.selection.split_of[checked.selection.rejected], minlength=len(SPLITS)).tolist()
+    lost = [f"{plural(count, 'row')} of {name}" for name, count in zip(SPLITS[1:], counts[1:], strict=True) if count]
+    return [f"It leaves out {' and '.join(lost)}."] if lost else []
+
+
+def _as_flags(changes: dict[str, Any], settings: Settings) -> list[str]:
+    """A flag adds to the same flag, but replaces a recipe's list."""
+    added = {}
+    for name, value in changes.items():
+        own = settings.value(name)
+        is_adding = isinstance(value, tuple) and (name in settings.flags or value == own)
+        added[name] = tuple(each for each in value if each not in own) if is_adding else value
+    return Remedy.safe(**added).args
