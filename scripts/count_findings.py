@@ -27,6 +27,8 @@ RULES = (
     "calls-as-text",
     "lost-characters",
     "mojibake",
+    *("unused-field", "untemplated-chat", "prompt-heavy", "empty-reasoning", "undeclared-tools", "missing-tool-result"),
+    *("escaped-text", "export-residue", "repeated-message", "rounded-id", "label-variant", "label-imbalance"),
 )
 # No content rule sees a row that has one of these.
 UNREADABLE = ("invalid-json", "invalid-record", "foreign-format", "unsupported-media")

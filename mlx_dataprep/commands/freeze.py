@@ -15,6 +15,7 @@ from mlx_dataprep.frozen.split_files import untouched_input
 from mlx_dataprep.frozen.writer import token_settings, write_copy
 from mlx_dataprep.judging.redaction import line_redactor
 from mlx_dataprep.model.chat_template import stored_template
+from mlx_dataprep.progress import ProgressCallback
 from mlx_dataprep.records import PAIRED, FrozenCopy
 from mlx_dataprep.storage.paths import expand_home, real_path
 
@@ -29,6 +30,12 @@ class FreezeResult(Displayed):
     @property
     def ok(self) -> bool:
         return self.copy is not None
+
+    def to_json(self) -> dict[str, Any]:
+        """The report, and the copy as `frozen`."""
+        copy = self.copy
+        frozen = copy and {"path": str(copy.path), "id": copy.id, "manifest_sha256": copy.manifest_sha256}
+        return self.report.to_json() | ({"frozen": frozen} if frozen else {})
 
 
 def freeze_checked(resolved: ResolvedData, checked: Checked, *, training: bool = False) -> FrozenCopy:
@@ -55,6 +62,7 @@ def _is_unchanged(checked: Checked, copy: FrozenCopy) -> bool:
     return (
         is_frozen_for(copy.manifest, checked.model)
         and copy.manifest.get("settings") == token_settings(checked.settings)
+        and copy.manifest.get("demands", {}) == checked.demands.record
         and stored_template(copy.path) == (checked.model and checked.model.chat_template)
         and not _rejected_needs_redacting(checked, copy)
         and all((source := untouched_input(table, rows)) and source.spec.into == name for name, rows in splits.items())
@@ -70,11 +78,16 @@ def _rejected_needs_redacting(checked: Checked, copy: FrozenCopy) -> bool:
 
 
 def freeze(
-    data: DataArgument = None, out: AnyPath | None = None, *, config: AnyPath | None = None, **settings: Any
+    data: DataArgument = None,
+    out: AnyPath | None = None,
+    *,
+    config: AnyPath | None = None,
+    progress: ProgressCallback | None = None,
+    **settings: Any,
 ) -> FreezeResult:
     """Check, and if that passes write the read-only copy to `out`, by default frozen/<id>."""
     try:
-        resolved = resolve_arguments(data, config, settings | {"out": out})
+        resolved = resolve_arguments(data, config, settings | {"out": out}, progress)
         with check_data(resolved) as checked:
             return FreezeResult(checked.report, freeze_checked(resolved, checked) if checked.report.ok else None)
     except DamagedCopy as error:

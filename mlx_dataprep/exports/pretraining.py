@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mlx_dataprep.errors import UsageError, did_you_mean
+from mlx_dataprep.errors import UsageError, did_you_mean, import_extra
 from mlx_dataprep.exports.documents import Documents, Numbers
 from mlx_dataprep.exports.encoding import EMPTY, Tokenized, spot_checks
 from mlx_dataprep.findings import Fault, quoted
@@ -129,8 +129,7 @@ def language_code(name: str) -> str:
 
 def sentences(text: str, language: str, *, keep_space: bool) -> list[str]:
     """Split by rule, so that nothing is downloaded. Each piece is a slice of `text`, with the space that follows it."""
-    from sentencex import segment
-
+    segment = import_extra("sentencex", "sentences", "--split-sentences").segment
     starts, position = [], 0
     for piece in filter(None, map(str.strip, segment(language, text))):
         if (start := text.find(piece, position)) >= 0:

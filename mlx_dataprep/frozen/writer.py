@@ -121,6 +121,7 @@ def _body(checked: Checked, earlier: Manifest) -> Json:
         "splits": splits,
         "policies": described["policies"],
         "waivers": described["waivers"],
+        **({"demands": checked.demands.record} if checked.demands.record else {}),
         "changes": dict(Counter(earlier.get("changes") or {}) + Counter(report.changes)),
         "dropped": dict(Counter(earlier.get("dropped") or {}) + Counter(report.dropped)),
     }
