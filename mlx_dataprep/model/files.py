@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mlx_dataprep.errors import ModelError, first_line, http_status
+from mlx_dataprep.errors import ModelError, first_line, http_status, program
 from mlx_dataprep.model.chat_template import ChatTemplate
 from mlx_dataprep.model.fingerprint import fingerprint
 from mlx_dataprep.progress import SILENT, Progress
@@ -133,7 +133,8 @@ def fetch_weights(model: ModelFiles) -> Path:
         except Exception as error:
             raise ModelError(_explain(model.id, model.revision, error)) from None
     if not has_weights(model.folder):
-        raise ModelError(f"{model.id} has no complete model*.safetensors weights. Convert it with mlx_lm.convert.")
+        way = f"Convert it with {program('mlx_lm.convert')}."
+        raise ModelError(f"{model.id} has no complete model*.safetensors weights. {way}")
     return model.folder
 
 
@@ -184,17 +185,17 @@ def _explain(name: str, revision: str | None, error: BaseException) -> str:
     from huggingface_hub import constants, errors
 
     cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
-    status = http_status(cause)
+    status, login = http_status(cause), f"'{program('hf')} auth login'"
     if isinstance(cause, errors.GatedRepoError):
-        return f"{name} is gated. Accept its terms on its Hub page, then run 'hf auth login'."
+        return f"{name} is gated. Accept its terms on its Hub page, then run {login}."
     if status == 403:
-        return f"{name} is refused (403). If it is gated, accept its terms and 'hf auth login'; or a proxy blocks it."
+        return f"{name} is refused (403). If it is gated, accept its terms and {login}; or a proxy blocks it."
     if isinstance(cause, errors.RevisionNotFoundError):
         return f"{name} has no revision {revision!r}. Check --revision."
     if isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (401, 404):
-        return f"No folder or Hub model is named {name}. Check the spelling; for a private model run 'hf auth login'."
+        return f"No folder or Hub model is named {name}. Check the spelling; for a private model run {login}."
     if status == 429:
-        return f"The Hub is limiting requests (429) and {name} is not cached. Wait a few minutes, or 'hf auth login'."
+        return f"The Hub is limiting requests (429) and {name} is not cached. Wait a few minutes, or {login}."
     if constants.HF_HUB_OFFLINE:
         return f"{name} is not cached and HF_HUB_OFFLINE is set. Unset it once, or name a local folder."
     if isinstance(cause, OSError) and cause.filename:

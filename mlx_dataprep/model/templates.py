@@ -148,4 +148,4 @@ def _validated(source: str, name: str) -> ChatTemplate:
         raise UsageError(f"{place}: not a Jinja template: {str(error).splitlines()[0].rstrip('.')}.{go}") from None
     if "messages" not in variable_names(source):
         raise UsageError(f"{name} never reads `messages`, so it is not a chat template. {_CHOICES}")
-    return ChatTemplate(source, name)
+    return ChatTemplate(re.sub("\r\n?", "\n", source), name)  # as Jinja reads line ends

@@ -1,5 +1,6 @@
 """The policies that rewrite rows. Each result is counted again by mlx-lm."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from support import (
     calling,
     chat,
     chats,
+    found,
     read_jsonl,
     system,
     trainer_view,
@@ -55,9 +57,23 @@ def test_truncate_removes_old_exchanges_before_it_shortens_the_prompt(model):
     assert manifest["changes"] == {"truncated": 2, "rejected": 1}
 
 
+@pytest.mark.parametrize("side", ["start", "middle", "end"])
+def test_truncate_cuts_where_it_is_told_between_words_and_warns(model, side):
+    prompt = ["First", *words(99).split(), "last"]
+    rows = [chat(" ".join(prompt), "b"), chat(words(99), "old", "Short?", "b")]
+    kept = frozen(model, rows, overflow="truncate", truncate=side)[0][0]["messages"][0]["content"].split(" ")
+    assert (kept[0] == "First", kept[-1] == "last") == (side != "start", side != "end")
+    assert any(kept == prompt[:head] + prompt[len(prompt) - len(kept) + head :] for head in range(len(kept) + 1))
+    assert len(kept) > 35
+    settings = with_model(model, max_seq_length=LIMIT, overflow="truncate", truncate=side)
+    assert [line for rule, line in found(check("source.jsonl", **settings)) if rule == "prompt-cut"] == [1]
+    assert check("source.jsonl", drop="prompt-cut", **settings).splits["train"].rows == 1
+
+
+@pytest.mark.parametrize("side", ["start", "middle", "end"])
 @pytest.mark.parametrize("character", ["汉", "e\u0301", "👩‍👩‍👧", "🇳🇴", "👍🏽"])
-def test_truncate_keeps_characters_whole(model, character):
-    rows, _, _ = frozen(model, [{"prompt": character * 99, "completion": "b"}], overflow="truncate")
+def test_truncate_keeps_characters_whole(model, character, side):
+    rows, _, _ = frozen(model, [{"prompt": character * 99, "completion": "b"}], overflow="truncate", truncate=side)
     assert rows[0]["prompt"]
     assert not rows[0]["prompt"].replace(character, "")
 
@@ -138,3 +154,14 @@ def test_arguments_are_rewritten_in_their_own_key_order(model):
         model, [calling('{"z": "é", "a": 1}'), {"messages": [user("a"), assistant("b")]}], 256, tool_arguments="object"
     )
     assert list(rows[0]["messages"][1]["tool_calls"][0]["function"]["arguments"].items()) == [("z", "é"), ("a", 1)]
+
+
+@pytest.mark.parametrize("form", [dict, json.dumps])
+def test_remove_reaches_reasoning_and_the_values_of_arguments(form):
+    def row(mark):
+        called = calling(form({"port": [f"Leith{mark}"], "key ID-1": 2}))
+        called["messages"][1]["reasoning_content"] = f"Look up{mark}."
+        return called
+
+    copy = freeze(write_jsonl(Path("t.jsonl"), [row(' ID-7"')]), remove=[r' ID-\d"?']).copy
+    assert read_jsonl(copy.path / "train.jsonl") == [row("")]
