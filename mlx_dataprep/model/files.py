@@ -138,6 +138,20 @@ def fetch_weights(model: ModelFiles) -> Path:
     return model.folder
 
 
+def fetch_file(name: str, file: str, revision: str | None = None) -> Path | None:
+    """Download one file of a Hub model. None if the model has no such file."""
+    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    try:
+        with disable_progress_bars():  # type: ignore[attr-defined,unused-ignore]
+            return Path(hf_hub_download(name, file, revision=revision))
+    except Exception as error:
+        if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
+            return None
+        raise ModelError(_explain(name, revision, error)) from None
+
+
 def has_weights(folder: Path) -> bool:
     """Whether the folder has weights, with every shard present."""
     names = {path.name for path in folder.glob(WEIGHT_FILES[0]) if path.exists()}
