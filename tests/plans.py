@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from mlx_dataprep.model.files import ModelFiles
+from mlx_dataprep.preflight.row_sizes import RowSizes
 from mlx_dataprep.preflight.run import preflight
-from mlx_dataprep.preflight.workload import SplitCounts
 from mlx_dataprep.settings.merge import load_settings
 from mlx_dataprep.storage.cache import Cache
 
@@ -43,7 +43,7 @@ QWEN3_4B = {
 def shape(lengths):
     """A split in which a quarter of each row is trained."""
     lengths = np.array(lengths, int)
-    return SplitCounts(lengths, np.ones(len(lengths), int), lengths // 4)
+    return RowSizes(lengths, np.ones(len(lengths), int), lengths // 4)
 
 
 def config_only(weight_bytes=None, **changes):

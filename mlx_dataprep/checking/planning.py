@@ -1,6 +1,6 @@
 """Plans the training run from the checked rows' lengths."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -9,9 +9,11 @@ import numpy as np
 from mlx_dataprep.checking.hash_index import Rows, distinct
 from mlx_dataprep.checking.inputs import ResolvedData
 from mlx_dataprep.checking.row_table import RowTable
-from mlx_dataprep.checking.selection import Selection, shape_of
+from mlx_dataprep.checking.selection import Selection
 from mlx_dataprep.findings import Fault, Remedy, plural
-from mlx_dataprep.preflight.batches import trainer_order
+from mlx_dataprep.objectives.objective import choose_objective
+from mlx_dataprep.preflight.layout import trainer_order
+from mlx_dataprep.preflight.objective_faults import objective_faults, unsuited_objective
 from mlx_dataprep.preflight.plan import Plan
 from mlx_dataprep.preflight.trainer_settings import epoch_faults, setting_faults, uses_epochs, validation_faults
 from mlx_dataprep.records import PAIRED, Kind
@@ -39,7 +41,7 @@ class RunPlan:
         """The lines of the frozen train.jsonl, from 0, that make the widest batch of --batch-size rows."""
         if not self.preflight or self.preflight.chosen.batch_tokens or "train" not in self.preflight.chosen.used:
             return []
-        (lengths, keys, _), size = self.preflight.chosen.splits["train"], self.settings.trainer.batch_size
+        (lengths, keys, *_), size = self.preflight.chosen.splits["train"], self.settings.trainer.batch_size
         batches = trainer_order(keys)[: len(keys) - len(keys) % size].reshape(-1, size)
         return [int(row) for row in batches[lengths[batches].max(axis=1).argmax()]]
 
@@ -52,9 +54,12 @@ class RunPlan:
         """The run with an earlier `plan.fitted`. Its length still follows the present --iters or --epochs."""
         return _run_plan(self.preflight.with_fitted(values), []) if self.preflight else self
 
+    def without(self, steps: Collection[str]) -> "RunPlan":
+        """The run without these fields of CheaperSteps, or "chunked_recurrence". Under --fit it is fitted again."""
+        return _run_plan(self.preflight.without(steps), []) if self.preflight else self
+
     def with_full_loss(self) -> "RunPlan":
-        """The run without the lean loss, fitted again under --fit."""
-        return _run_plan(self.preflight.with_full_loss(), []) if self.preflight else self
+        return self.without(["lean"])
 
 
 def plan_run(
@@ -62,34 +67,45 @@ def plan_run(
 ) -> RunPlan:
     """Judge the settings and, with a model, plan batches, memory and disk."""
     settings, model = resolved.settings, resolved.model
-    faults = [*option_faults(settings, bool(model)), *setting_faults(settings)]
-    if paired := sorted(set(selection.kinds.values()).intersection(PAIRED)):
-        note = f"mlx_lm.lora cannot train on {paired[0].label} data, so no memory plan was made."
-        note += " freeze prints a command for mlx-lm-lora, which can." * (paired == [Kind.PREFERENCE])
-        return RunPlan(settings, faults, notes=[note])
+    kinds = set(selection.kinds.values())
+    paired = not kinds.isdisjoint(PAIRED)
+    faults = [*option_faults(settings, bool(model)), *setting_faults(settings, paired=paired)]
+    if (paired and len(kinds) > 1) or (not kinds and settings.options.objective):
+        return RunPlan(settings, faults)  # the check has failed, and there is no objective for such rows
+    kind = min(kinds, default=Kind.CHAT)
+    if unsuited := unsuited_objective(settings, kind):
+        return RunPlan(settings, [*faults, unsuited])
+    objective = choose_objective(settings.options, kind)
+    faults += objective_faults(settings, objective)
     has_valid = "valid" in selection.splits
     if model is None:
         faults += [*validation_faults(settings, has_valid), *_faults_without_a_model(settings, selection)]
         return RunPlan(settings, faults)
+    from mlx_dataprep.checking.row_sizes import sizes_of, trained_rows
+    from mlx_dataprep.checking.start_advice import start_faults
     from mlx_dataprep.preflight.run import preflight
-    from mlx_dataprep.preflight.workload import SplitCounts
 
-    exact = bool(settings.options.train_on)
+    exact = objective.name != "stock"
     # Rows that cannot be rendered block the run anyway. The plan shows the rest.
-    rendered = {name: rows[table["tokens"][rows] > 0] for name, rows in selection.splits.items()}
+    rendered = {
+        name: trained_rows(table, rows[(table.stored_tokens(rows) if exact else table["tokens"][rows]) > 0], objective)
+        for name, rows in selection.splits.items()
+    }
     splits = {
-        name: SplitCounts(*shape_of(table, rows, exact), table["trained"][rows]) for name, rows in rendered.items()
+        name: sizes_of(table, rows, objective, settings.trainer.max_seq_length) for name, rows in rendered.items()
     }
     size = sum(
-        int(table["size"][rows].sum()) + len(rows) + 5 * exact * int(table["tokens"][rows].sum())
+        int(table["size"][rows].sum()) + len(rows) + 5 * exact * int(table.stored_tokens(rows).sum())
         for rows in selection.splits.values()
     )
     result = preflight(
-        settings, model, splits, frozen_bytes=0 if resolved.copy else size, launching=launching, cache=cache
+        settings, model, splits, frozen_bytes=0 if resolved.copy else size, launching=launching, cache=cache, kind=kind
     )
     faults += validation_faults(result.chosen.settings, has_valid, length_known=result.plan is not None)
     if used := [rendered[name] for name in result.chosen.used]:
         faults += _row_faults(result.chosen, table, distinct(np.concatenate(used)))
+    if "train" in (work := result.chosen).used:
+        faults += start_faults(table, rendered["train"], splits["train"], work.batching(), objective, work.settings)
     return _run_plan(result, faults)
 
 
@@ -97,7 +113,9 @@ def _run_plan(result: "Preflight", faults: list[Fault]) -> RunPlan:
     from mlx_dataprep.preflight.fit import fitted_text
 
     settings, plan, notes = result.chosen.settings, result.plan, []
-    if plan and plan.fitted:
+    if plan and plan.fitted and not settings.options.fit:
+        notes.append(f"Compiled steps are large for this model, so the run takes {fitted_text(plan.fitted)}.")
+    elif plan and plan.fitted:
         about = "about " * bool(result.chosen.batch_tokens)
         kept = f" Rows per update and passes over the data stay {about}the same." * bool(plan.iters)
         flags = {name: value for name, value in plan.fitted.items() if not (name == "iters" and uses_epochs(settings))}

@@ -35,7 +35,7 @@ def compare(
     as_json: AsJson = False,
     report: ReportFile = None,
 ) -> None:
-    """Compare models on your data: lengths, trained tokens, template faults and memory.
+    """Compare models on your data: lengths, trained tokens, template faults, memory and hours.
 
     Downloads no weights. Exits 0 if it could run, whatever the checks found.
     """

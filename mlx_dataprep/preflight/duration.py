@@ -3,8 +3,10 @@
 import math
 from typing import NamedTuple
 
-from mlx_dataprep.preflight.machine import chip_of
+import numpy as np
+
 from mlx_dataprep.preflight.plan import Plan
+from mlx_dataprep.preflight.shape_choice import Shapes
 from mlx_dataprep.preflight.workload import Workload
 
 # Published FP32 TFLOPS of each chip's GPU, with its fewest and its most cores. The M5's upper figures are four times
@@ -34,17 +36,18 @@ def duration(work: Workload) -> Duration:
         # The trainer's figure counts trained tokens, on all hosts together.
         trained = work.splits[work.main].trained
         per_pass = int(trained.sum()) - int(trained[batches.left_over].sum())
+        per_pass //= 2 if work.objective.is_labelled else 1  # a KTO row's second answer is not counted
         low = high = passes * per_pass / options.tokens_per_second
         source = f"at {options.tokens_per_second:,g} trained tokens a second"
     else:
-        chip, flops = chip_of(options.machine), _flops_per_pass(work)
-        if chip not in _TFLOPS or flops is None:
+        chip, flops = work.budget.chip, _flops_per_pass(work)
+        if not chip or chip not in _TFLOPS or flops is None:
             return Duration()
         slowest, fastest = (1e12 * tflops * share for tflops, share in zip(_TFLOPS[chip], _EFFICIENCY, strict=True))
-        fixed = 1 + _STEP_POSITIONS * batches.batches * work.ranks / batches.padded_tokens
+        fixed = 1 + _STEP_POSITIONS * batches.batches * work.ranks / batches.computed_tokens
         low, high = passes * flops / fastest, passes * flops * fixed / slowest + steps * _STEP_SECONDS
         source = f"a guess from the {chip.title().replace('-', ' ')}'s published throughput, not measured"
-    evaluated = _evaluated_positions(work) / (passes * batches.padded_tokens or 1)
+    evaluated = _evaluated_positions(work) / (passes * batches.computed_tokens or 1)
     low, high = (seconds * (1 + cost * evaluated) for seconds, cost in zip((low, high), _EVALUATION_COST, strict=True))
     return Duration([max(math.floor(low), 1), max(math.ceil(high), 1)], source)
 
@@ -56,6 +59,13 @@ def scaled(plan: Plan, iterations: int) -> list[int] | None:
     return [max(round(seconds * iterations / plan.iters), 1) for seconds in plan.seconds]
 
 
+def mean_step_share(work: Workload) -> float:
+    """The positions that the mean step computes, as a share of those of the heaviest step."""
+    batches = work.batches(work.main, lean=work.loss.lean)
+    most = max(shape.computed(work.objective.sides) for shape in batches.heaviest_shapes)
+    return min(batches.computed_tokens / (batches.batches * work.ranks * most), 1)
+
+
 def _flops_per_pass(work: Workload) -> float | None:
     """One host's arithmetic in a pass, scaled from the heaviest step. None where arithmetic does not set the pace."""
     if isinstance(work.estimate, str):
@@ -64,19 +74,23 @@ def _flops_per_pass(work: Workload) -> float | None:
     cost = work.estimator.cost(work.tuning, step)
     if isinstance(cost, str) or cost.token_by_token:
         return None
-    batches = work.batches(work.main)
-    rows, inputs = batches.rows / step.rows, (batches.widths.max(axis=1) - 1) / (step.width - 1)
-    return float((rows * (cost.linear_flops * inputs + cost.attention_flops * inputs**2)).sum())
+    sides, heaviest = work.objective.sides, Shapes(*np.array(step.shape))
+    shapes = Shapes(*np.moveaxis(work.batches(work.main, lean=work.loss.lean).layout.shapes, -1, 0))
+    flops = cost.linear_flops * (shapes.computed(sides) / heaviest.computed(sides))
+    flops += cost.attention_flops * (shapes.scores(sides) / heaviest.scores(sides))
+    return float(flops.max(axis=1).sum())  # a step takes as long as its slowest host
 
 
 def _evaluated_positions(work: Workload) -> float:
-    """The positions of all validations and of the test, in a run that trains."""
+    """The positions that run without a gradient: the reference's one pass over each split, validations and the test."""
     trainer, total = work.settings.trainer, 0.0
     validations = 1 + math.ceil(trainer.iters / trainer.steps_per_eval)
     for name, times, wanted in (("valid", validations, trainer.val_batches), ("test", 1, trainer.test_batches)):
         if name in work.used and name != work.main:
             batches = work.batches(name)
-            total += times * batches.padded_tokens * _drawn(wanted, batches.batches) / batches.batches
+            total += times * batches.computed_tokens * _drawn(wanted, batches.batches) / batches.batches
+    if work.objective.needs_reference:
+        total += sum(work.batches(name).computed_tokens for name in work.used)
     return total
 
 

@@ -4,8 +4,9 @@ from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 
 from mlx_dataprep.findings import Fault, size_text
-from mlx_dataprep.preflight.batches import PAD_TO
+from mlx_dataprep.preflight.layout import PAD_TO
 from mlx_dataprep.preflight.plan import Plan
+from mlx_dataprep.preflight.token_batches import MAX_SHAPES
 from mlx_dataprep.preflight.trainer_settings import uses_epochs
 from mlx_dataprep.preflight.workload import MAX_ITERS, Workload
 from mlx_dataprep.settings.merge import flag_name
@@ -14,12 +15,28 @@ TIGHT = 0.85  # of the budget, since the estimate is good to 15%
 FAR_OVER = 1.5  # times the budget: no error of the estimate explains that
 _FEWEST_LAYERS = 4
 _SHORTEST = 128
+_FEWEST_SHAPES = 4
+_DEAR_TRACES = 2**31  # bytes. It is the same on every machine, so that a command always gets the same batches.
+_DEAR_SHARE = 0.1  # of the budget, under --fit
 _SIZES = ("grad_checkpoint", "batch_size", "batch_tokens")
 # Settings that count batches. They grow as batches shrink, so that they still cover as many rows.
 _INTERVALS = ("steps_per_report", "steps_per_eval", "save_every", "val_batches", "test_batches")
-_CHOSEN = (*_SIZES, "grad_accumulation_steps", "iters")
-_ADVISED = (*_CHOSEN, "train_on", "loss", "fine_tune_type", "num_layers", "max_seq_length")
+_CHOSEN = (*_SIZES, "grad_accumulation_steps", "iters", "max_shapes")
+_ADVISED = (*_CHOSEN, "train_on", "chunked_recurrence", "loss", "fine_tune_type", "num_layers", "max_seq_length")
 _SMALLER_MODEL = "Use a smaller or more tightly quantized model, or a Mac with more memory."
+
+
+def with_few_shapes(work: Workload) -> Workload:
+    """The run with as many batch shapes as it can afford to compile. The stock widths cannot be merged."""
+    options = work.settings.options
+    if options.max_shapes or not work.exact:
+        return work
+    room = min(_DEAR_TRACES, _DEAR_SHARE * work.budget.size) if options.fit and not _fits(work) else _DEAR_TRACES
+    fewer, most = work, MAX_SHAPES
+    while fewer.trace_bytes > room and most > _FEWEST_SHAPES:
+        most //= 2
+        fewer = work.changed(max_shapes=most)
+    return fewer if fewer.trace_bytes < work.trace_bytes else work
 
 
 def ladder(work: Workload) -> list[Workload]:
@@ -29,9 +46,11 @@ def ladder(work: Workload) -> list[Workload]:
     if trainer.trains and not trainer.grad_checkpoint:
         steps.append(resized(work, checkpoint))
     if tokens := work.batch_tokens:
-        tokens = min(tokens, int((work.batches(work.main).rows * work.batches(work.main).widths[:, 0]).max()))
-        while tokens > work.longest and tokens > 2:
-            tokens = max(tokens // 2, work.longest, 2)
+        sides = work.objective.sides
+        least = max(sides * work.longest, 2)
+        tokens = min(tokens, max(sides * shape.rows * shape.width for shape in work.batches(work.main).shapes))
+        while tokens > least:
+            tokens = max(tokens // 2, least)
             steps.append(resized(work, checkpoint | {"batch_tokens": tokens}))
     else:
         rows = trainer.batch_size // work.ranks
@@ -68,7 +87,7 @@ def first_that_fits(steps: list[Workload]) -> Workload:
 
 
 def _fits(work: Workload) -> bool:
-    return (work.peak or work.least_bytes) <= TIGHT * work.budget.size
+    return (work.needed or work.least_bytes) <= TIGHT * work.budget.size
 
 
 def changes(given: Workload, fitted: Workload) -> dict[str, int]:
@@ -83,7 +102,7 @@ def fitted_text(fitted: Mapping[str, object]) -> str:
 
 
 def memory_faults(work: Workload, plan: Plan, *, launching: bool) -> Iterator[Fault]:
-    peak, least, hint, budget = plan.peak_bytes, plan.least_bytes, plan.advice, work.budget
+    peak, least, hint, budget = plan.needed_bytes, plan.least_bytes, plan.advice, work.budget
     limit = f"{size_text(budget.size)} ({budget.source})"
     fitting = work.settings.options.fit
     soft = not (launching or budget.stated or fitting)
@@ -114,27 +133,34 @@ def advice(work: Workload) -> str:
     same_learning = ladder(work)[1:]
     lightest = same_learning[-1] if same_learning else work
     fewer_layers = list(_fewer_layers(lightest))
-    if work.peak is None or work.peak <= room:
+    if work.needed is None or work.needed <= room:
         chosen = same_learning[-1:] if work.least_bytes > room else same_learning[:2][-1:]
         lighter = chosen or fewer_layers[:1] or list(_shorter_rows(work))[:1]
         return f"To need less memory, try {_flags(work, lighter[0])}." if lighter else _SMALLER_MODEL
-    ladders = [same_learning, list(_lean_loss(lightest)), fewer_layers, list(_shorter_rows(lightest))]
+    exact = list(_with_cheaper_steps(lightest))
+    ladders = [same_learning, exact, fewer_layers, list(_shorter_rows(lightest))]
+    if exact and work.blueprint.gated_delta:  # nothing else helps much while these layers go token by token
+        ladders[2:] = [list(_fewer_layers(exact[0])), list(_shorter_rows(exact[0]))]
+        fewer_layers = ladders[2]
     if fewer_layers:
         ladders.append(list(_shorter_rows(fewer_layers[-1])))
     for steps in ladders:
-        if steps and _fits(steps[-1]) and (peak := (found := first_that_fits(steps)).peak):
+        if steps and _fits(steps[-1]) and (peak := (found := first_that_fits(steps)).needed):
             automatic = " --fit makes that choice for you." * (steps is same_learning)
             return f"With {_flags(work, found)} the estimate is {size_text(peak)}.{automatic}"
     return f"No flags bring the estimate under {size_text(room)}. {_SMALLER_MODEL}"
 
 
-def _lean_loss(work: Workload) -> Iterator[Workload]:
-    """The run with the lean loss, under the exact mask that trains the same tokens."""
+def _with_cheaper_steps(work: Workload) -> Iterator[Workload]:
+    """The run with the lean loss and recurrence in chunks, under the exact mask that trains the same tokens."""
     options = work.settings.options
-    if not options.train_on:
-        yield work.changed(train_on="last" if work.settings.trainer.mask_prompt else "all", batch_tokens=None)
-    elif options.loss == "full":
-        yield work.changed(loss="auto")
+    changes: dict[str, object] = {"loss": "auto"} if options.loss == "full" else {}
+    if work.blueprint.gated_delta and not options.chunked_recurrence:
+        changes["chunked_recurrence"] = True
+    if not work.exact:
+        changes |= {"train_on": "last" if work.settings.trainer.mask_prompt else "all", "batch_tokens": None}
+    if changes and not options.stock:
+        yield work.changed(**changes)
 
 
 def _fewer_layers(work: Workload) -> Iterator[Workload]:
@@ -155,7 +181,7 @@ def _shorter_rows(work: Workload) -> Iterator[Workload]:
     limits = {base << shift for base in (_SHORTEST, _SHORTEST * 3 // 2) for shift in range(widest.bit_length())}
     for limit in sorted((limit for limit in limits if limit < widest - PAD_TO), reverse=True):
         shorter = work.changed(max_seq_length=limit)
-        yield resized(shorter, {"batch_tokens": limit}) if work.batch_tokens else shorter
+        yield resized(shorter, {"batch_tokens": limit * work.objective.sides}) if work.batch_tokens else shorter
 
 
 def _flags(work: Workload, lighter: Workload) -> str:

@@ -12,7 +12,8 @@ from mlx_dataprep.settings.fields import parse_size
 from mlx_dataprep.settings.options import Options
 from mlx_dataprep.storage.cache import Cache
 
-_MACHINE = re.compile(r"(?:(?P<chip>m\d{1,2})(?:[- ]?(?P<tier>pro|max|ultra))?[- ])?(?P<gib>[1-9]\d{0,3}) ?gi?b")
+_CHIP = r"(?P<chip>m\d{1,2})(?:[- ]?(?P<tier>pro|max|ultra))?"
+_MACHINE = re.compile(rf"(?:{_CHIP}[- ])?(?P<gib>[1-9]\d{{0,3}}) ?gi?b")
 # The share of a Mac's memory that Metal recommends on macOS 26, from each size in GiB upward.
 _WORKING_SET_SHARES = {1: 2 / 3, 16: 0.74, 32: 0.78, 64: 0.81, 128: 0.84}
 
@@ -22,6 +23,7 @@ class Budget(NamedTuple):
     source: str
     metal: bool
     stated: bool = False
+    chip: str | None = None  # such as m4 or m3-max
 
 
 class Device(NamedTuple):
@@ -40,20 +42,22 @@ def stated_budget(options: Options) -> Budget | None:
             raise ValueError("machine", f"{quoted(options.machine)} is no Mac.", hint)
         gib = int(match["gib"])
         size = int(gib * 2**30 * max(share for start, share in _WORKING_SET_SHARES.items() if start <= gib))
-        budget = Budget(size, f"Metal's share of {name}", metal=True, stated=True)
+        budget = Budget(size, f"Metal's share of {name}", metal=True, stated=True, chip=_chip(name))
     if options.memory is not None:
         size = 0
         with suppress(ValueError, OverflowError):
             size = parse_size(options.memory)
         if size < 2**10:
             raise ValueError("memory", f"{quoted(options.memory)} is no memory size.", "Give a unit, as in 10GiB.")
-        budget = Budget(size, "--memory", metal=budget is not None or is_mac(), stated=True)
+        budget = Budget(
+            size, "--memory", metal=budget is not None or is_mac(), stated=True, chip=budget.chip if budget else None
+        )
     return budget
 
 
-def chip_of(machine: str | None) -> str | None:
-    """The chip in a --machine name, such as m4 or m3-max."""
-    match = _MACHINE.fullmatch((machine or "").strip().lower())
+def _chip(name: str) -> str | None:
+    """The chip in a name such as m3-max-64gb or Apple M3 Max, as m3-max."""
+    match = re.search(rf"\b{_CHIP}", name.lower())
     return "-".join(filter(None, match.group("chip", "tier"))) if match else None
 
 
@@ -66,8 +70,9 @@ def find_budget(options: Options, cache: Cache, *, launching: bool = False) -> B
         return stated
     if is_mac():
         key = ("device", sysctl("hw.memsize", "kern.osversion", "iogpu.wired_limit_mb"))
-        if working_set := cache.fetch(key, Device, this_device).working_set:
-            return Budget(working_set, "Metal's share of this Mac", metal=True)
+        device = cache.fetch(key, Device, this_device)
+        if device.working_set:
+            return Budget(device.working_set, "Metal's share of this Mac", metal=True, chip=_chip(device.name))
     return stated or Budget(_total_memory(), "this machine's memory", metal=False)
 
 

@@ -37,8 +37,8 @@ def model_faults(work: Workload, *, launching: bool) -> list[Fault]:
         faults += located(settings, "resume_adapter_file", _resume_faults(settings, blueprint))
     else:
         faults += located(settings, "adapter_path", _tested_adapter_faults(work))
-    if settings.options.train_on and settings.options.loss == "lean" and blueprint.no_lean:
-        message = f"This model cannot take the lean loss: {blueprint.no_lean}."
+    if settings.options.loss == "lean" and (reason := work.refusals.get("lean")):
+        message = f"This model cannot take the lean loss: {reason}."
         fault = Fault("invalid-setting", message, file=settings.origin("loss"))
         faults.append(fault.offering(Remedy.safe(loss="full")))
     return faults

@@ -1,20 +1,22 @@
 """Plans a run from its settings, its model's config and its rows' lengths, and finds what would go wrong in it."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
 from mlx_dataprep.findings import Fault, Remedy, plural
 from mlx_dataprep.model.files import ModelFiles
+from mlx_dataprep.objectives.shapes import CheaperSteps
 from mlx_dataprep.preflight import fit
 from mlx_dataprep.preflight.batches import arrange, plan_batches
 from mlx_dataprep.preflight.disk import adapter_faults, disk_faults
-from mlx_dataprep.preflight.duration import duration
+from mlx_dataprep.preflight.duration import duration, mean_step_share
 from mlx_dataprep.preflight.machine import find_budget
 from mlx_dataprep.preflight.memory import Estimator
 from mlx_dataprep.preflight.model_faults import model_faults
 from mlx_dataprep.preflight.plan import Plan
+from mlx_dataprep.preflight.row_sizes import RowSizes
 from mlx_dataprep.preflight.trainer_settings import (
     REPORTERS,
     epoch_faults,
@@ -23,7 +25,8 @@ from mlx_dataprep.preflight.trainer_settings import (
     reporters,
     uses_epochs,
 )
-from mlx_dataprep.preflight.workload import MAX_ITERS, SplitCounts, Workload
+from mlx_dataprep.preflight.workload import MAX_ITERS, Workload
+from mlx_dataprep.records import Kind
 from mlx_dataprep.settings.hosts import ranks
 from mlx_dataprep.settings.merge import Settings
 from mlx_dataprep.storage.cache import Cache
@@ -49,15 +52,25 @@ class Preflight:
         return self._replanned(self.given, lighter[0]) if lighter else None
 
     def with_fitted(self, values: Mapping[str, int]) -> "Preflight":
-        """The run with the batch sizes that --fit chose earlier."""
-        return self._replanned(self.given, fit.resized(self.given, values)) if self.plan else self
+        """The run with the batch sizes and the number of shapes that were chosen earlier."""
+        if not self.plan:
+            return self
+        given = self.given.changed(max_shapes=values.get("max_shapes", self.given.settings.options.max_shapes))
+        return self._replanned(self.given, fit.resized(given, values))
 
-    def with_full_loss(self) -> "Preflight":
-        """The run without the lean loss. With --fit it steps down as far as that needs."""
-        given, chosen = self.given.changed(loss="full"), self.chosen.changed(loss="full")
-        if self.plan and given.settings.options.fit:
-            chosen = fit.first_that_fits([work.changed(loss="full") for work in self._from_here()])
-        return self._replanned(given, chosen)
+    def without(self, steps: Collection[str]) -> "Preflight":
+        """The run without these cheaper steps. With --fit it steps down as far as that needs."""
+        fields = frozenset(steps).intersection(CheaperSteps._fields)
+        values: dict[str, object] = {"loss": "full"} if "lean" in steps else {}
+        values |= {"chunked_recurrence": False} if "chunked_recurrence" in steps else {}
+
+        def plainer(work: Workload) -> Workload:
+            return replace(work, ruled_out=work.ruled_out | fields).changed(**values)
+
+        chosen = plainer(self.chosen)
+        if self.plan and chosen.settings.options.fit:
+            chosen = fit.first_that_fits([plainer(work) for work in self._from_here()])
+        return self._replanned(plainer(self.given), chosen)
 
     def _from_here(self) -> list[Workload]:
         """The chosen run, and the steps of --fit's ladder below it."""
@@ -65,7 +78,7 @@ class Preflight:
         def weight(work: Workload) -> tuple[int, bool]:
             return work.batch_tokens or work.settings.trainer.batch_size, not work.settings.trainer.grad_checkpoint
 
-        steps = fit.ladder(self.given) if self.plan else []
+        steps = fit.ladder(self.given.changed(max_shapes=self.chosen.settings.options.max_shapes)) if self.plan else []
         return [self.chosen, *(work for work in steps if weight(work) < weight(self.chosen))]
 
     def _replanned(self, given: Workload, chosen: Workload) -> "Preflight":
@@ -75,19 +88,22 @@ class Preflight:
 def preflight(
     settings: Settings,
     model: ModelFiles,
-    splits: dict[str, SplitCounts],
+    splits: dict[str, RowSizes],
     *,
     frozen_bytes: int,
     launching: bool,
     cache: Cache,
+    kind: Kind = Kind.CHAT,
 ) -> Preflight:
     """`frozen_bytes` is what the frozen copy will still take on disk. `launching` means that training starts now."""
     estimator = Estimator(model, settings.trainer.trust_remote_code, cache)
     budget = find_budget(settings.options, cache, launching=launching)
-    given = Workload(settings, splits, ranks(settings.options), estimator, budget)
+    given = Workload(settings, splits, ranks(settings.options), estimator, budget, kind)
     chosen = given = given.changed(iters=min(settings.trainer.iters, MAX_ITERS))
-    if settings.options.fit and given.main in given.used:
-        chosen = fit.first_that_fits(fit.ladder(given))
+    if given.main in given.used:
+        chosen = fit.with_few_shapes(given)
+        if settings.options.fit:
+            chosen = fit.first_that_fits(fit.ladder(chosen))
     return _planned(given, chosen, frozen_bytes, launching)
 
 
@@ -108,7 +124,7 @@ def _planned(given: Workload, work: Workload, frozen_bytes: int, launching: bool
 
 
 def _plan(work: Workload) -> Plan:
-    trainer, batches, estimate = work.settings.trainer, work.batches(work.main), work.estimate
+    trainer, batches, estimate = work.settings.trainer, work.batches(work.main, lean=work.loss.lean), work.estimate
     iters = trainer.iters if trainer.trains else 0
     seconds, seconds_source = duration(work)
     return Plan(
@@ -117,7 +133,15 @@ def _plan(work: Workload) -> Plan:
         padded_tokens=batches.padded_tokens,
         widest_batch=list(batches.widest),
         distinct_widths=batches.distinct_widths,
-        distinct_shapes=batches.distinct_widths,  # batches of one width have one number of rows and of lean positions
+        distinct_shapes=len(batches.shapes),
+        trace_bytes=work.trace_bytes,
+        objective=work.objective.name if work.exact else "sft",
+        computed_tokens=batches.computed_tokens,
+        shared_start=max(shape.start for shape in batches.shapes),
+        shared_prompt=any(shape.tail for shape in batches.shapes),
+        sharing_reason=_sharing_reason(work),
+        recurrence=("chunks" if work.in_chunks else "token-by-token") if work.blueprint.gated_delta else None,
+        mean_step_share=mean_step_share(work),
         rows_never_trained=len(batches.left_over) if trainer.trains else 0,
         iters=iters,
         epochs=round(iters / batches.batches, 6),
@@ -135,12 +159,20 @@ def _plan(work: Workload) -> Plan:
     )
 
 
+def _sharing_reason(work: Workload) -> str | None:
+    """Why the model computes again what its rows have in common."""
+    if not work.settings.options.shared_start:
+        return None
+    start = work.refusals.get("shared_start") if work.splits[work.main].starts else None
+    return start or work.refusals.get("shared_prompt")
+
+
 def _batch_faults(work: Workload) -> Iterator[Fault]:
     """Rows that mlx-lm's batching leaves out, and padding that sorting would save."""
     if work.batch_tokens:
         return
     trainer, options, batches = work.settings.trainer, work.settings.options, work.batches("train")
-    lengths, keys, _ = work.splits["train"]
+    lengths, keys = work.splits["train"][:2]
     size = trainer.batch_size
     if spare := len(batches.left_over):
         message = f"{spare:,} of {len(keys):,} training rows fill no batch of {size:,}, so they are never trained."
@@ -151,7 +183,11 @@ def _batch_faults(work: Workload) -> Iterator[Fault]:
             if even
             else fault.offering(hint=f"{more}.")
         )
-    if options.order != "length":
+    if (
+        options.order not in ("length", "prefix")
+        and not any(x.start for x in batches.shapes)
+        and not work.splits["train"].sides
+    ):
         order = arrange(lengths, keys, "length", size, options.data_seed)
         tight = plan_batches(lengths[order], keys[order], size, trainer.max_seq_length, work.ranks)
         # Compared per real token, since the two orders leave different rows over.

@@ -36,10 +36,13 @@ _PEFT_NAMES = {
 }
 
 
-def setting_faults(settings: Settings) -> list[Fault]:
-    """Check the settings alone. Under --epochs, `preflight` checks the run's length instead."""
+def setting_faults(settings: Settings, *, paired: bool = False) -> list[Fault]:
+    """Check the settings alone. Under --epochs, `preflight` checks the run's length instead.
+
+    `paired` rows have an exact mask without --train-on.
+    """
     faults = [*located(settings, "batch_size", _rank_faults(settings)), *_budget_faults(settings)]
-    faults += [*host_faults(settings), *_exact_mask_faults(settings)]
+    faults += [*host_faults(settings), *_exact_mask_faults(settings, paired)]
     if settings.trainer.trains:
         for name, check in (
             ("lora_parameters", lora_faults),
@@ -183,11 +186,15 @@ def _rank_faults(settings: Settings) -> Iterator[Fault]:
         yield Fault("invalid-setting", message).offering(Remedy.safe(batch_size=size + -size % count))
 
 
-def _exact_mask_faults(settings: Settings) -> Iterator[Fault]:
-    """Check the settings that work only with --train-on."""
+def _exact_mask_faults(settings: Settings, paired: bool) -> Iterator[Fault]:
+    """Check the settings that work only with an exact mask."""
     options = settings.options
-    if not options.train_on:
-        for name, is_set in (("loss", options.loss == "lean"), ("batch_tokens", options.batch_tokens)):
+    if not (options.train_on or paired):
+        for name, is_set in (
+            ("loss", options.loss == "lean"),
+            ("batch_tokens", options.batch_tokens),
+            ("max_shapes", options.max_shapes),
+        ):
             if is_set:
                 message = f"{flag_name(name)} {settings.value(name)} needs an exact mask."
                 fault = Fault("invalid-setting", message, file=settings.origin(name))

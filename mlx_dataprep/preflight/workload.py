@@ -1,29 +1,30 @@
-"""A run's settings together with its rows: the batches they make, the loss they use and the memory they need."""
+"""A run's settings together with its rows: the batches they make, the steps they take and the memory they need."""
 
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from mlx_dataprep.preflight.batches import BatchPlan, lean_positions, plan_batches, plan_token_batches
+import numpy as np
+
+from mlx_dataprep.objectives.objective import Objective, choose_objective
+from mlx_dataprep.objectives.shapes import BatchShape, CheaperSteps
+from mlx_dataprep.preflight.batches import BatchPlan, plan_pass
+from mlx_dataprep.preflight.layout import Batching, Layout, lay_out
 from mlx_dataprep.preflight.machine import Budget
 from mlx_dataprep.preflight.memory import Blueprint, Cost, Estimator, Step, Tuning
 from mlx_dataprep.preflight.optimizer import optimizer_faults
-from mlx_dataprep.preflight.token_batches import Counts
+from mlx_dataprep.preflight.row_sizes import RowSizes
+from mlx_dataprep.preflight.scoring import scoring_batching
+from mlx_dataprep.preflight.token_batches import MAX_SHAPES
 from mlx_dataprep.preflight.trainer_settings import lora_faults, uses_epochs
+from mlx_dataprep.records import Kind
 from mlx_dataprep.settings.merge import Settings
 from mlx_dataprep.settings.trainer import Trainer
 
 MAX_ITERS = 2**62  # keeps the arithmetic within floats and JSON
 _GAIN = 0.95  # --loss auto takes the lean loss if it needs at most this share of the memory or the arithmetic
-
-
-class SplitCounts(NamedTuple):
-    """Numbers for each row of a split, in the frozen copy's order."""
-
-    lengths: Counts  # tokens before truncation
-    keys: Counts  # top-level JSON keys, by which mlx-lm sorts
-    trained: Counts  # trained targets after truncation
+_STOCK_VARIANTS = 3  # mlx-lm compiles an update's first, middle and last batch apart
 
 
 class Estimate(NamedTuple):
@@ -41,11 +42,13 @@ class LossChoice(NamedTuple):
 @dataclass(frozen=True)
 class Workload:
     settings: Settings
-    splits: dict[str, SplitCounts]
+    splits: dict[str, RowSizes]
     ranks: int
     estimator: Estimator
     budget: Budget
-    _batches: dict[str, BatchPlan] = field(default_factory=dict, init=False, repr=False)
+    kind: Kind = Kind.CHAT
+    ruled_out: frozenset[str] = frozenset()  # fields of CheaperSteps that differed on the real device
+    _batches: dict[tuple[str, bool], BatchPlan] = field(default_factory=dict, init=False, repr=False)
 
     def changed(self, **values: object) -> "Workload":
         """The same rows under other settings. With --epochs, `iters` follows from them."""
@@ -56,10 +59,18 @@ class Workload:
             work = replace(work, settings=work.settings.with_values(iters=max(iters, 1)))
         return work
 
+    @cached_property
+    def objective(self) -> Objective:
+        return choose_objective(self.settings.options, self.kind)
+
+    @property
+    def exact(self) -> bool:
+        """Whether the run has an exact mask, which every cheaper step needs."""
+        return self.objective.name != "stock"
+
     @property
     def batch_tokens(self) -> int | None:
-        options = self.settings.options
-        return options.batch_tokens if options.train_on else None
+        return self.settings.options.batch_tokens if self.exact else None
 
     @property
     def main(self) -> str:
@@ -78,22 +89,27 @@ class Workload:
 
     @property
     def longest(self) -> int:
-        """The tokens of the longest row that the run reads, after truncation."""
+        """The tokens of the longest sequence that the run reads, after truncation."""
         longest = max((int(self.splits[name].lengths.max()) for name in self.used), default=0)
         return min(longest, self.settings.trainer.max_seq_length)
 
-    def batches(self, name: str) -> BatchPlan:
-        if name not in self._batches:
-            trainer, (lengths, keys, trained) = self.settings.trainer, self.splits[name]
-            if self.batch_tokens:
-                plan = plan_token_batches(lengths, trained, self.batch_tokens, trainer.max_seq_length, self.ranks)
-            else:
-                batching = trainer.batch_size, trainer.max_seq_length, self.ranks
-                plan = plan_batches(lengths, keys, *batching)
-                if self.settings.options.train_on:
-                    plan = replace(plan, lean_positions=lean_positions(lengths, trained, *batching))
-            self._batches[name] = plan
-        return self._batches[name]
+    def batches(self, name: str, *, lean: bool = False) -> BatchPlan:
+        """One pass over a split. The loss changes the batches' shapes, but never their rows or their number."""
+        if (name, lean) not in self._batches:
+            self._batches[name, lean] = plan_pass(self.splits[name], self.batching(lean))
+        return self._batches[name, lean]
+
+    def batching(self, lean: bool = False) -> Batching:
+        trainer, options = self.settings.trainer, self.settings.options
+        return Batching(
+            trainer.batch_size,
+            trainer.max_seq_length,
+            self.batch_tokens,
+            self.ranks,
+            self._sharing._replace(lean=lean),
+            by_start=options.order == "prefix",
+            max_shapes=options.max_shapes or MAX_SHAPES,
+        )
 
     @cached_property
     def tuning(self) -> Tuning:
@@ -111,12 +127,34 @@ class Workload:
     def blueprint(self) -> Blueprint:
         return self.estimator.blueprint(self.tuning)
 
+    @property
+    def refusals(self) -> dict[str, str]:
+        """The fields of CheaperSteps that this run cannot take, each with its reason."""
+        if not self.exact or self.blueprint.trainable is None:
+            return {}
+        found = self.estimator.refusals(self.tuning, self.objective.name)
+        return dict.fromkeys(self.ruled_out, "it differs from the plain step on this device") | found
+
+    @cached_property
+    def _sharing(self) -> CheaperSteps:
+        shares = self.exact and self.settings.options.shared_start
+        return CheaperSteps(False, shares, shares and self.objective.is_preference).without(self.refusals)
+
+    @property
+    def steps(self) -> CheaperSteps:
+        return self._sharing._replace(lean=self.loss.lean)
+
+    @property
+    def in_chunks(self) -> bool:
+        """Whether the model has gated-delta layers, and trains them in chunks."""
+        return self.exact and self.settings.options.chunked_recurrence and self.blueprint.gated_delta
+
     @cached_property
     def loss(self) -> LossChoice:
         options = self.settings.options
-        if not options.train_on or options.loss == "full":
+        if not self.exact or options.loss == "full":
             return LossChoice(False)
-        if reason := self.blueprint.no_lean:
+        if reason := self.refusals.get("lean"):
             return LossChoice(False, reason)
         if options.loss == "lean":
             return LossChoice(True)
@@ -136,7 +174,30 @@ class Workload:
 
     @property
     def peak(self) -> int | None:
+        """The most that MLX's arrays take at one time."""
         return None if isinstance(self.estimate, str) else self.estimate.cost.peak
+
+    @property
+    def needed(self) -> int | None:
+        """The peak and the compiled steps together."""
+        return None if self.peak is None else self.peak + self.trace_bytes
+
+    @cached_property
+    def trace_bytes(self) -> int:
+        """What the compiled steps take. MLX keeps one for each shape that the run reaches, outside its own count."""
+        trainer = self.settings.trainer
+        if not trainer.trains or self.peak is None:
+            return 0
+        shapes = self.batches("train", lean=self.loss.lean).shapes
+        heaviest = self.heaviest("train", lean=self.loss.lean)[0]
+        costs = {heaviest.shape.width: self.estimator.cost(self.tuning, heaviest)}
+        if self.blueprint.gated_delta:  # only these layers have many more operations in a wider batch
+            narrowest = min(shapes, key=lambda shape: shape.width)
+            costs.setdefault(narrowest.width, self.estimator.cost(self.tuning, heaviest._replace(shape=narrowest)))
+        known = sorted((width, cost.trace_bytes) for width, cost in costs.items() if isinstance(cost, Cost))
+        each = np.interp([shape.width for shape in shapes], *zip(*known, strict=True)).mean()
+        variants = min(trainer.grad_accumulation_steps, _STOCK_VARIANTS) if self.settings.options.stock else 1
+        return int(each * min(len(shapes) * variants, trainer.iters))
 
     @cached_property
     def least_bytes(self) -> int:
@@ -147,33 +208,37 @@ class Workload:
         needs = [blueprint.optimizer_bytes]
         for name in self.used:
             kept = blueprint.kept_bytes if name == "train" and not trainer.grad_checkpoint else 0
-            needs.append(self.batches(name).inputs_reached(draws[name]) * (logits + kept))
+            # A batch's two or three calls of the model need not be alive at once where they have no gradient.
+            calls = 3 if self.objective.is_labelled or (name != "train" and any(self._sharing)) else 1
+            needs.append(self.batches(name).inputs_reached(draws[name]) * (logits + kept) // calls)
         adapter = 0 if trainer.fine_tune_type == "full" else blueprint.trainable_bytes
         return blueprint.weight_bytes + adapter + max(needs)
 
     def heaviest(self, name: str, *, lean: bool) -> list[Step]:
         """The steps over a split that can need the most memory."""
-        trainer, batches = self.settings.trainer, self.batches(name)
-        steps = []
-        for rows, width in batches.heaviest:
-            step = Step(rows, max(width, 2), False, metal=self.budget.metal)
-            if lean:
-                step = step._replace(lean_positions=batches.lean_positions[width])
-            if name == "train":
-                accumulates, clips = trainer.grad_accumulation_steps > 1, bool(self.settings.options.grad_clip)
-                step = step._replace(
-                    trains=True, checkpoint=trainer.grad_checkpoint, accumulates=accumulates, clips=clips
-                )
-            steps.append(step)
-        return steps
+        return self._steps_of(self.batches(name, lean=lean).layout, trains=name == "train")
+
+    def _steps_of(self, layout: Layout, *, trains: bool) -> list[Step]:
+        trainer = self.settings.trainer
+        step = Step(BatchShape(0, 0), trains, self.objective.name, metal=self.budget.metal, in_chunks=self.in_chunks)
+        if trains:
+            accumulates, clips = trainer.grad_accumulation_steps > 1, bool(self.settings.options.grad_clip)
+            step = step._replace(checkpoint=trainer.grad_checkpoint, accumulates=accumulates, clips=clips)
+        return [step._replace(shape=layout.shape(*batch, compiled=trains)) for batch in layout.heaviest()]
 
     def _estimate(self, *, lean: bool) -> Estimate | str:
         if reason := self.blueprint.not_modelled or (self.blueprint.refusal and "the model cannot be tuned this way"):
             return reason
-        steps = self.heaviest(self.main, lean=lean)
+        steps, others = self.heaviest(self.main, lean=lean), []
         for name in self.used:
+            others += self.heaviest(name, lean=lean)
+            if self.objective.needs_reference:
+                sizes = self.splits[name]
+                others += self._steps_of(lay_out(sizes, scoring_batching(sizes, self.batching(lean))), trains=False)
+        for step in others:
             # An evaluation needs less than a training step of its size, so only a larger one is traced.
-            steps += [step for step in self.heaviest(name, lean=lean) if not any(_covers(x, step) for x in steps)]
+            if not any(_covers(large.shape, step.shape, self.objective.sides) for large in steps):
+                steps.append(step)
         estimates = []
         for step in steps:
             cost = self.estimator.cost(self.tuning, step)
@@ -183,5 +248,5 @@ class Workload:
         return max(estimates, key=lambda estimate: estimate.cost.peak)
 
 
-def _covers(large: Step, small: Step) -> bool:
-    return all(large.rows * large.width**power >= small.rows * small.width**power for power in (1, 2))
+def _covers(large: BatchShape, small: BatchShape, sides: int) -> bool:
+    return all(large.computed(sides) * large.width**n >= small.computed(sides) * small.width**n for n in (0, 1))

@@ -10,6 +10,7 @@ from mlx_dataprep.findings import plural, size_text
 from mlx_dataprep.reports import outline
 from mlx_dataprep.reports.markdown import escaped, table
 from mlx_dataprep.reports.outline import Grid
+from mlx_dataprep.reports.plan import time_range
 from mlx_dataprep.reports.terminal import grid_lines
 from mlx_dataprep.reports.text import one_line
 from mlx_dataprep.storage.atomic import atomic_file
@@ -81,8 +82,10 @@ def _figures(report: Report) -> Iterator[tuple[str, str]]:
         yield "Rows left out", f"{left_out:,}"
     if plan := report.plan:
         least = f"over {size_text(plan.least_bytes)}" if plan.least_bytes else "not modelled"
-        share = f" ({plan.peak_bytes / plan.budget_bytes:.0%})" if plan.peak_bytes and plan.budget_bytes else ""
-        yield "Peak memory", least if plan.peak_bytes is None else f"{size_text(plan.peak_bytes)}{share}"
+        share = f" ({plan.needed_bytes / plan.budget_bytes:.0%})" if plan.needed_bytes and plan.budget_bytes else ""
+        yield "Peak memory", least if plan.needed_bytes is None else f"{size_text(plan.needed_bytes)}{share}"
+        if plan.seconds:
+            yield "Time", time_range(*plan.seconds)
 
 
 def _remarks(comparison: Comparison) -> Iterator[str]:
@@ -93,6 +96,12 @@ def _remarks(comparison: Comparison) -> Iterator[str]:
         own = [*report.notes, *(f"{rule}: {first[rule].message} {first[rule].hint}" for rule in sorted(first))]
         if report.plan and report.plan.not_modelled:
             own.append(f"Memory is not modelled: {report.plan.not_modelled}")
+        elif report.plan and report.plan.seconds:
+            own.append(f"Time: {report.plan.seconds_source}.")
+        elif report.plan and report.plan.recurrence == "token-by-token":
+            own.append("Its gated-delta layers run token by token, which has no known speed. Add --train-on.")
+        elif report.plan:
+            own.append("For the time of a run, name a Mac with its chip, as in --machine m4-16gb.")
         if report.suggestion:
             kept = plural(report.suggestion.rows_kept, "row")
             own.append(f"It passes with {shlex.join(report.suggestion.args)}, which keeps {kept}.")

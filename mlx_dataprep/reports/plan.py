@@ -21,6 +21,13 @@ def plan_lines(plan: Plan) -> list[str]:
         if plan.iters < plan.batches:
             spare += f"; {plan.batches - plan.iters:,} of the batches not reached"
         lines.append(("Length", f"{plural(plan.iters, 'iteration')}, {epochs} epoch{'s' * (epochs != '1')}{spare}"))
+    lines += _sharing(plan)
+    if plan.objective != "sft":
+        lines.append(("Method", plan.objective))
+    if plan.recurrence == "chunks":
+        lines.append(("Layers", "gated-delta layers run in chunks"))
+    elif plan.recurrence:
+        lines.append(("Layers", "gated-delta layers run token by token; under --train-on, chunks need far less memory"))
     if plan.loss == "lean":
         lines.append(("Loss", "lean: logits only for the trained tokens"))
     elif plan.loss_reason:
@@ -29,6 +36,21 @@ def plan_lines(plan: Plan) -> list[str]:
     if plan.seconds:
         lines.append(("Time", f"{time_range(*plan.seconds)} ({plan.seconds_source})"))
     return [f"{label:<9}{text}" for label, text in lines]
+
+
+def _sharing(plan: Plan) -> list[tuple[str, str]]:
+    shared = [f"a start of up to {plan.shared_start:,} tokens"] * bool(plan.shared_start) + [
+        "each row's prompt"
+    ] * plan.shared_prompt
+    lines = []
+    if shared:
+        saving = (
+            f"{plan.computed_tokens:,} tokens are computed, {plan.padded_tokens / plan.computed_tokens:.1f} times fewer"
+        )
+        lines.append(("Shared", f"{' and '.join(shared)} run{'s' * (len(shared) == 1)} once, so {saving}"))
+    if plan.sharing_reason:
+        lines.append(("Shared", f"some shared tokens are computed again: {plan.sharing_reason}"))
+    return lines
 
 
 def time_range(low: int, high: int) -> str:
@@ -42,10 +64,11 @@ def time_range(low: int, high: int) -> str:
 
 def _memory(plan: Plan) -> list[tuple[str, str]]:
     budget = f"{size_text(plan.budget_bytes)} ({plan.budget_source})"
-    if plan.peak_bytes is None:
+    if plan.needed_bytes is None:
         lines = [("Memory", f"not modelled: {plan.not_modelled}")]
         if plan.least_bytes:
             lines.append(("", f"at least {size_text(plan.least_bytes)} of {budget}; train --trial measures it"))
         return lines
-    parts = (f"{name.replace('_', ' ')} {size_text(size)}" for name, size in plan.breakdown.items() if size)
-    return [("Memory", f"about {size_text(plan.peak_bytes)} at the peak, of {budget}"), ("", ", ".join(parts))]
+    sizes = plan.breakdown | {"compiled steps": plan.trace_bytes}
+    parts = (f"{name.replace('_', ' ')} {size_text(size)}" for name, size in sizes.items() if size)
+    return [("Memory", f"about {size_text(plan.needed_bytes)} at the peak, of {budget}"), ("", ", ".join(parts))]

@@ -120,7 +120,7 @@ def test_fit_steps_down_when_the_lean_loss_is_ruled_out():
     model = config_only(vocab_size=50_000)
     memory = budget_for(run(model, ROWS, **EXACT).plan.peak_bytes * 2)
     lean = run(model, ROWS, fit=True, memory=memory, **EXACT)
-    full = lean.with_full_loss().plan
+    full = lean.without(["lean"]).plan
     assert (lean.plan.fitted, full.loss) == ({}, "full")
     assert full.fitted["batch_size"] < 4
 

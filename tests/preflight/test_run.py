@@ -206,10 +206,10 @@ def test_a_repeated_preflight_needs_no_mlx():
     code = """
 import sys, numpy
 from mlx_dataprep.model.files import resolve_model
-from mlx_dataprep.preflight.run import Cache, SplitCounts, preflight
+from mlx_dataprep.preflight.run import Cache, RowSizes, preflight
 from mlx_dataprep.settings.merge import load_settings
 settings = load_settings({"memory": "1MiB"})
-splits = {"train": SplitCounts(numpy.full(4, 99), *numpy.ones((2, 4), int))}
+splits = {"train": RowSizes(numpy.full(4, 99), *numpy.ones((2, 4), int))}
 print(preflight(settings, resolve_model("model"), splits, frozen_bytes=0, launching=False, cache=Cache.open(True)).plan)
 print("mlx" in sys.modules)
 """

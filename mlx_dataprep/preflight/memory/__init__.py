@@ -1,6 +1,7 @@
 """Estimates the peak memory and the arithmetic of one training step, from a model's config alone.
 
-`Estimator` is the whole interface: `blueprint` describes the tuned model, and `cost` prices one step. Both are cached.
+`Estimator` is the whole interface: `blueprint` describes the tuned model, `refusals` names the cheaper steps that it
+cannot take, and `cost` prices one step. All are cached.
 
 How a step is priced:
 
@@ -10,7 +11,7 @@ How a step is priced:
    computes nothing. `graph` holds that list. The trace always uses the CPU device, so a Mac and Linux get one graph.
 3. A Mac's GPU fuses attention, the loss, norms and RoPE, and MLX cannot export all of those kernels. For a Metal
    plan, `kernels` traces placeholders and turns each into one operation with the real kernel's inputs and outputs.
-   `gated_delta` does the same for a recurrence that would otherwise add operations for every token.
+   `gated_delta` does the same for that recurrence's kernel, and for mlx-lm's loop over its tokens.
 4. `replay` walks the graph in the order in which MLX would run it, and counts the bytes that are alive.
 """
 

@@ -54,6 +54,17 @@ class Estimator:
         cost: Cost | str = self._fetch(("cost", tuning, step), Cost | str, compute, str)
         return cost
 
+    def refusals(self, tuning: Tuning, objective: str) -> dict[str, str]:
+        """The cheaper steps that cannot be built for this model, with reasons. Their values are compared in the run."""
+
+        def compute() -> dict[str, str]:
+            from mlx_dataprep.preflight.memory.lazy_model import unsupported_steps
+
+            return unsupported_steps(self.files, tuning, objective)
+
+        refusals: dict[str, str] = self._fetch(("refusals", tuning, objective), dict[str, str], compute, lambda _: {})
+        return refusals
+
     def loading_error(self) -> str:
         """What mlx-lm's loader raises on the weights' names and shapes, or an empty string. No weight is read."""
 

@@ -47,7 +47,12 @@ class Operation:
     inputs: list[Array]
     outputs: list[Array] = field(default_factory=list)
     flops: int = 0
-    drains: bool = False  # it stands for so many operations that all earlier ones finish while it runs
+    stands_for: int = 1  # operations of the real graph
+
+    @property
+    def drains(self) -> bool:
+        """Whether it stands for so many operations that all earlier ones finish while it runs."""
+        return self.stands_for > 1
 
     def add_output(self, size: int, part: str) -> Array:
         """Add an output of `size` bytes. One that nothing reads is scratch memory, freed when the kernel ends."""

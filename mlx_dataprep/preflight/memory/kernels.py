@@ -17,7 +17,7 @@ import mlx.nn as nn
 
 from mlx_dataprep.preflight.memory.graph import MARKED_RANK, Array, Graph, Operation, Shape
 
-KINDS = ("Attention", "CrossEntropy", "Norm", "RoPE", "GatedDelta")
+KINDS = ("Attention", "CrossEntropy", "Norm", "RoPE", "DeltaKernel", "DeltaLoop")
 FIRST_FREE_RANK = MARKED_RANK + len(KINDS)
 _FUSED_HEAD_DIMS = {(size, size) for size in (64, 72, 80, 96, 128, 192, 256)} | {(96, 64)}  # of queries and values
 _UNFUSED_IN_INFERENCE = (192, 256)
@@ -100,6 +100,8 @@ def metal_kernels(trains: bool) -> Iterator[None]:
 def _attention(unfused: Any, trains: bool, q: Any, k: Any, v: Any, **options: Any) -> Any:
     fused = (q.shape[-1], v.shape[-1]) in _FUSED_HEAD_DIMS and q.shape[2] > _VECTOR_KERNEL_LENGTH
     if trains:
+        # Whether the backward kernel takes more keys than queries, as after a shared start, is not known.
+        fused = fused and q.shape[2] == k.shape[2]
         # The backward kernel takes the causal mask only. mlx-lm passes a sliding window as an array.
         extras = (options.get("mask"), options.get("sinks"))
         fused = fused and options.get("window_size", -1) < 0 and not any(isinstance(x, mx.array) for x in extras)
@@ -135,7 +137,7 @@ def _refine_attention(kernel: Kernel) -> None:
     q, k, v = forward.inputs
     batch, heads, length, query_dim = q.shape
     keys, value_dim = v.shape[2:]
-    forward.flops = batch * heads * length * keys * (query_dim + value_dim)  # causal, so half of the scores
+    forward.flops = batch * heads * length * (2 * keys - length) * (query_dim + value_dim)  # causal
     if not forward.outputs:  # a checkpointed layer's second run may need the kernel for its gradient alone
         forward.outputs.append(Array((batch, heads, length, value_dim), q.item_size, "activations", forward))
     output = forward.outputs[0]

@@ -3,7 +3,7 @@
 import inspect
 import io
 import json
-from contextlib import redirect_stdout, suppress
+from contextlib import nullcontext, redirect_stdout, suppress
 from functools import partial
 from typing import Any
 
@@ -17,8 +17,11 @@ from mlx_lm.utils import load_config, load_model
 
 from mlx_dataprep.errors import first_line
 from mlx_dataprep.model.files import ModelFiles
-from mlx_dataprep.objectives import lean_loss
-from mlx_dataprep.preflight.memory.gated_delta import gated_delta_placeholders
+from mlx_dataprep.objectives.chunked_recurrence import delta_heads
+from mlx_dataprep.objectives.comparison import unsupported
+from mlx_dataprep.objectives.objective import Objective
+from mlx_dataprep.objectives.shapes import CheaperSteps
+from mlx_dataprep.preflight.memory.gated_delta import loop_placeholders
 from mlx_dataprep.preflight.memory.graph import export
 from mlx_dataprep.preflight.memory.specs import Blueprint, Tuning
 from mlx_dataprep.preflight.weights import Stored, stored_weights
@@ -94,11 +97,12 @@ def _describe(files: ModelFiles, tuning: Tuning) -> Blueprint:
         return found._replace(refusal="it has no module that can be tuned this way")
     if any(array.dtype == mx.uint32 for array in trainable.values()):
         return found._replace(refusal="quantized weights have no gradient")
-    if not foreign and _loops_over_tokens(model):
+    gated_delta = _has_gated_delta(model)
+    if not foreign and _loops_over_tokens(model, gated_delta):
         reason = "it has recurrent layers, which can need several times what the weights suggest"
         found = found._replace(not_modelled=reason)
     return found._replace(
-        no_lean=_lean_problem(model),
+        gated_delta=gated_delta,
         nan_update=_nan_update(tuning, {array.dtype for array in trainable.values()}),
         trainable={name: list(array.shape) for name, array in trainable.items()},
         trainable_bytes=_size(trainable),
@@ -210,15 +214,10 @@ def _nan_update(tuning: Tuning, dtypes: set[Any]) -> str | None:
     return None
 
 
-def _lean_problem(model: Any) -> str | None:
-    """Why the lean loss cannot be built for this model. Whether its values are right is checked before training."""
-    try:
-        lean_loss.loss(model, mx.zeros((1, 4), mx.int32), mx.arange(2))
-    except lean_loss.NoSeparateHead as error:
-        return str(error)
-    except Exception:  # it may work on a GPU, so leave the verdict to the comparison there
-        return None
-    return None
+def unsupported_steps(files: ModelFiles, tuning: Tuning, objective: str) -> dict[str, str]:
+    model, _ = build(files)
+    tune(model, tuning)
+    return unsupported(model, Objective(objective), CheaperSteps(lean=True, shared_start=True, shared_prompt=True))
 
 
 def _text_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -251,7 +250,14 @@ def _foreign_quantization(config: dict[str, Any]) -> str | None:
     return str(foreign.get("quant_method", "another tool"))[:40]
 
 
-def _loops_over_tokens(model: Any) -> bool:
+def _has_gated_delta(model: Any) -> bool:
+    try:
+        return bool(delta_heads(model))
+    except Exception:  # the trace will say what is wrong
+        return False
+
+
+def _loops_over_tokens(model: Any, gated_delta: bool) -> bool:
     """Whether the model has recurrent layers that add operations for every token. Their graph is too large to trace."""
     caches = model.make_cache() if hasattr(model, "make_cache") else []
     if not any(type(part).__name__ == "ArraysCache" for cache in caches for part in getattr(cache, "caches", [cache])):
@@ -268,7 +274,7 @@ def _loops_over_tokens(model: Any) -> bool:
 
     model.eval()  # no dropout
     try:
-        with gated_delta_placeholders():
+        with loop_placeholders() if gated_delta else nullcontext():
             return operations(6) > operations(5)
     except Exception:  # a model's own code may raise anything
         return True

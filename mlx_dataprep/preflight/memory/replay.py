@@ -24,6 +24,7 @@ _FUSABLE = _names(
 )
 # These may write over an input that nothing else needs.
 _IN_PLACE = _FUSABLE | _names("CrossEntropyVJP Fused Norm NormVJP RoPE RoPEVJP Scatter ScatterAxis SliceUpdate Softmax")
+_TRACE_BYTES = 900  # for each operation of a compiled step; `scripts/bench_memory.py --traces` checks it
 _FUSION_DEPTH = 11
 _SEARCH_WIDTH = 20
 _QUEUED_TASKS = 10.5  # MLX waits once more than ten are queued
@@ -34,8 +35,10 @@ _METAL_ELEMENTS_PER_TASK = 40 * 2**20
 
 def replay(graph: Graph, *, held: list[Array], compiled: bool, metal: bool) -> Cost:
     """Run the graph, which uses it up. `held` inputs outlive the step; others are freed after their last use."""
-    if compiled:
-        _fuse(_schedule(graph.outputs), set(graph.outputs))
+    traced = _schedule(graph.outputs) if compiled else []
+    # The optimizer's update is compiled once, whatever the batch's shape.
+    operations = sum(each.stands_for for each in traced if each.outputs[0].part != "training_state")
+    _fuse(traced, set(graph.outputs))
     tape = _schedule(graph.outputs)
     for array in (*held, *graph.outputs, *(array for operation in tape for array in operation.inputs)):
         array.readers += 1
@@ -52,7 +55,8 @@ def replay(graph: Graph, *, held: list[Array], compiled: bool, metal: bool) -> C
         clock += _tasks(operation, computes, metal)
         queue.append((clock - _QUEUED_TASKS * operation.drains, read))
     attention = sum(operation.flops for operation in tape if _is_attention(operation))
-    return Cost(heap.at_peak, sum(operation.flops for operation in tape) - attention, attention)
+    linear = sum(operation.flops for operation in tape) - attention
+    return Cost(heap.at_peak, linear, attention, operations * _TRACE_BYTES)
 
 
 def _is_attention(operation: Operation) -> bool:

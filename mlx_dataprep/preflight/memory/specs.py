@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from mlx_dataprep.objectives.shapes import BatchShape
+
 
 class Tuning(NamedTuple):
     """The settings that shape the model and its optimizer. `kind` is None when nothing is trained."""
@@ -16,14 +18,14 @@ class Tuning(NamedTuple):
 class Step(NamedTuple):
     """One batch on one host, and how it is run."""
 
-    rows: int
-    width: int
+    shape: BatchShape
     trains: bool
+    objective: str = "stock"
     checkpoint: bool = False
     accumulates: bool = False
     clips: bool = False
     metal: bool = False
-    lean_positions: int = 0  # 0 selects the full loss
+    in_chunks: bool = False  # gated-delta layers do not go token by token
 
 
 class Cost(NamedTuple):
@@ -32,6 +34,7 @@ class Cost(NamedTuple):
     parts: dict[str, int]  # the bytes of each part at the peak
     linear_flops: int  # these grow with the batch's positions
     attention_flops: int  # these grow with its positions times its width
+    trace_bytes: int = 0  # what the process keeps of the step once it is compiled
     token_by_token: bool = False  # a recurrence runs many small operations, so arithmetic says little about time
 
     @property
@@ -49,7 +52,7 @@ class Blueprint(NamedTuple):
     unsupported: str | None = None  # why mlx-lm cannot load the architecture
     not_modelled: str | None = None  # why there is no estimate
     refusal: str | None = None  # why the model cannot be tuned with these settings
-    no_lean: str | None = None  # why it cannot take the lean loss
+    gated_delta: bool = False  # whether it has such layers
     nan_update: str | None = None  # the trainable weights' type, if the optimizer's first updates give NaN in it
     layers: int | None = None
     embedding_rows: int = 0

@@ -1,5 +1,6 @@
-"""Traces one step of mlx-lm's trainer on a lazy model into a graph of shapes. Nothing is computed."""
+"""Traces one step of the trainer on a lazy model into a graph of shapes. Nothing is computed."""
 
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from itertools import count
@@ -10,12 +11,14 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.optimizers import clip_grad_norm
 from mlx.utils import tree_flatten, tree_map, tree_unflatten
-from mlx_lm.tuner.trainer import default_loss
 
 from mlx_dataprep.errors import first_line
 from mlx_dataprep.model.files import ModelFiles
-from mlx_dataprep.objectives import lean_loss
-from mlx_dataprep.preflight.memory.gated_delta import add_recurrence_memory, gated_delta_placeholders
+from mlx_dataprep.objectives.checkpointing import checkpoint_layers
+from mlx_dataprep.objectives.chunked_recurrence import delta_heads
+from mlx_dataprep.objectives.objective import Objective
+from mlx_dataprep.objectives.shapes import BatchShape
+from mlx_dataprep.preflight.memory.gated_delta import add_recurrence_costs, recurrence_of
 from mlx_dataprep.preflight.memory.graph import MARKED_RANK, Array, Graph, Operation, Shape, export
 from mlx_dataprep.preflight.memory.kernels import FIRST_FREE_RANK, collapse, metal_kernels
 from mlx_dataprep.preflight.memory.lazy_model import build, make_optimizer, tune
@@ -30,37 +33,35 @@ def step_cost(files: ModelFiles, tuning: Tuning, step: Step) -> Cost | str:
         tune(model, tuning)
         # Outside the replacements: a compiled function that is called on real arrays would keep them in its cache.
         vocabulary = model(mx.zeros((1, 2), mx.int32)).shape[-1]
+        heads = delta_heads(model)
         with (
             metal_kernels(step.trains) if step.metal else nullcontext(),
-            gated_delta_placeholders(),
+            recurrence_of(step, heads),
             patch.object(mx, "gather_mm", partial(_gather_mm, mx.gather_mm)),
             patch.object(mx, "contiguous", lambda array, *_, **__: array),  # it cannot be exported
         ):
             graph = _trace(model, make_optimizer(model, tuning), step, vocabulary)
         _rewire_checkpoints(graph.operations)
-        recurrences = [kernel for kernel in collapse(graph) if kernel.forward.name == "GatedDelta"]
-        for kernel in recurrences:
-            add_recurrence_memory(kernel, step)
+        token_by_token = add_recurrence_costs(collapse(graph), step)
         held = [array for array in graph.inputs if array.part == "weights" or not step.trains]
         cost = replay(graph, held=held, compiled=step.trains, metal=step.metal)
     except (Exception, SystemExit) as error:  # a model's own code may raise anything
         return f"a step of it cannot be traced ({first_line(error, 120)})"
-    return cost._replace(token_by_token=bool(recurrences))
+    return cost._replace(token_by_token=token_by_token)
 
 
 def _trace(model: Any, optimizer: Any, step: Step, vocabulary: int) -> Graph:
     model.train(step.trains)
     mx.random.seed(0)  # or dropout would trace every draw that built the model
     if step.checkpoint:
-        _checkpoint_layers(model)
+        checkpoint_layers(model, partial(_checkpointed, count(FIRST_FREE_RANK)))
     trainable = model.trainable_parameters()
     tuned = {name for name, _ in tree_flatten(trainable)}
     weights = [(name, array) for name, array in tree_flatten(model.parameters()) if name not in tuned]
-    # The exact mask's full loss differs from mlx-lm's only in a flag per token.
-    loss = lean_loss.loss if step.lean_positions else default_loss
-    mask = mx.zeros(step.lean_positions or (step.rows, 2), mx.int32)
+    objective = Objective(step.objective, beta=0.1)
+    batch = objective.dummy_batch(step.shape)
     state = {
-        "batch": [mx.zeros((step.rows, step.width), mx.int32), mask],
+        "batch": list(batch),
         "trainable": trainable,
         "optimizer": optimizer.state,
         "gradients": tree_map(mx.zeros_like, trainable) if step.accumulates else {},
@@ -71,9 +72,9 @@ def _trace(model: Any, optimizer: Any, step: Step, vocabulary: int) -> Graph:
         given = _refill(state, arrays[len(weights) :])
         model.update(given["trainable"])
         if not step.trains:
-            return list(loss(model, *given["batch"]))
+            return _arrays(objective.loss(model, batch._make(given["batch"])))
         optimizer.state = given["optimizer"]
-        result, gradients = nn.value_and_grad(model, loss)(model, *given["batch"])
+        result, gradients = nn.value_and_grad(model, objective.loss)(model, batch._make(given["batch"]))
         if step.accumulates:
             gradients = tree_map(lambda new, old: (new + old) / 2, gradients, given["gradients"])
         if step.clips:
@@ -81,7 +82,7 @@ def _trace(model: Any, optimizer: Any, step: Step, vocabulary: int) -> Graph:
         optimizer.update(model, gradients)
         return _arrays([model.trainable_parameters(), optimizer.state, result])
 
-    part_of = partial(_part, step.width - 1, vocabulary, {array.shape for array in _arrays(trainable)})
+    part_of = partial(_part, _score_shapes(step.shape), vocabulary, {array.shape for array in _arrays(trainable)})
     graph = export(run, [*(array for _, array in weights), *_arrays(state)], part_of)
     for array in graph.inputs[len(weights) :]:
         array.part = "training_state"
@@ -95,41 +96,38 @@ def _gather_mm(real: Any, tokens: Any, experts: Any, *indices: Any, **named: Any
     return real(tokens, experts, *indices, **named)
 
 
-def _part(tokens: int, vocabulary: int, trainable: set[Shape], shape: Shape) -> str:
+def _score_shapes(shape: BatchShape) -> set[Shape]:
+    """The queries and keys of each call of the model."""
+    inputs = shape.width - 1
+    return {(shape.start, shape.start), (inputs - shape.start, inputs), (shape.tail, inputs + shape.tail)}
+
+
+def _part(scores: set[Shape], vocabulary: int, trainable: set[Shape], shape: Shape) -> str:
     """Tell from an array's shape which part of the breakdown it belongs to."""
     if shape in trainable or shape[::-1] in trainable:
         return "training_state"
-    if 3 < len(shape) < MARKED_RANK and shape[-2:] == (tokens, tokens):
+    if len(shape) in (4, 5) and shape[-2:] in scores:
         return "attention"
     return "logits" if shape[-1:] == (vocabulary,) else "activations"
 
 
-def _checkpoint_layers(model: Any) -> None:
-    """Imitate `mx.checkpoint`, which cannot be exported: run each layer once for its value and once for its gradient.
+def _checkpointed(marks: Iterator[int], function: Callable[..., Any]) -> Callable[..., Any]:
+    """Imitate `mx.checkpoint`, which cannot be exported: run a function once for its value and once for its gradient.
 
     The node that joins the two runs is marked by a rank of its own, which its gradient then has too.
-    As in mlx-lm, only layers of the first layer's class are checkpointed.
     """
-    plain: Any = type(model.layers[0])
-    marks = count(FIRST_FREE_RANK)
 
-    def call(layer: Any, *arguments: Any, **named: Any) -> Any:
-        def run(given: Any) -> Any:
-            layer.update(given[0])
-            return plain.__call__(layer, *given[1], **given[2])
-
-        given, mark = [layer.trainable_parameters(), arguments, named], next(marks)
-        values = [mx.stop_gradient(array) for array in _arrays(run(given))]
-        again = run(_refill(given, mx.depends(_arrays(given), values)))
+    def call(*given: Any) -> Any:
+        mark, first = next(marks), function(*given)
+        # The layer's output comes first in `first`. It goes last here, where it tells this call from all others.
+        values = [mx.stop_gradient(array) for array in _arrays(first, mx.floating)[::-1]]
+        again = function(*_refill(given, mx.depends(_arrays(given), values)))
         added = [tuple(range(mark - array.ndim)) for array in values]
-        marked = list(map(mx.expand_dims, _arrays(again), added))
+        marked = list(map(mx.expand_dims, _arrays(again, mx.floating)[::-1], added))
         joined = mx.depends(marked, [*map(mx.stop_gradient, _arrays(given)), *values])
-        return _refill(again, map(mx.squeeze, joined, added))
+        return _refill(first, list(map(mx.squeeze, joined, added))[::-1], mx.floating)
 
-    checkpointed = type(plain.__name__, (plain,), {"__call__": call})
-    for layer in model.layers:
-        if type(layer) is plain:
-            object.__setattr__(layer, "__class__", checkpointed)
+    return call
 
 
 def _rewire_checkpoints(operations: list[Operation]) -> None:
@@ -148,11 +146,15 @@ def _rewire_checkpoints(operations: list[Operation]) -> None:
             waiting[mark].inputs += operation.inputs
 
 
-def _arrays(tree: Any) -> list[Any]:
-    return [leaf for _, leaf in tree_flatten(tree) if isinstance(leaf, mx.array)]
+def _arrays(tree: Any, kind: Any = mx.generic) -> list[Any]:
+    return [leaf for _, leaf in tree_flatten(tree) if _is_array(leaf, kind)]
 
 
-def _refill(tree: Any, arrays: Any) -> Any:
+def _refill(tree: Any, arrays: Any, kind: Any = mx.generic) -> Any:
     """The tree with its arrays replaced, in the order of `_arrays`."""
     supply = iter(arrays)
-    return tree_map(lambda leaf: next(supply) if isinstance(leaf, mx.array) else leaf, tree)
+    return tree_map(lambda leaf: next(supply) if _is_array(leaf, kind) else leaf, tree)
+
+
+def _is_array(leaf: Any, kind: Any) -> bool:
+    return isinstance(leaf, mx.array) and mx.issubdtype(leaf.dtype, kind)
