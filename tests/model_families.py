@@ -1,16 +1,31 @@
-"""Builds a tiny random model of any family in mlx-lm, by giving each config field a small value by its name."""
+"""Builds a tiny random model of any family in mlx-lm, by giving each config field a small value by its name.
+
+ALL_FAMILIES=1 runs the tests that compare two ways to one gradient on every family, which takes minutes.
+"""
 
 import dataclasses
 import importlib
+import os
 import pkgutil
 from pathlib import Path
 
 import mlx.core as mx
+import mlx.nn as nn
 import mlx_lm.models
 import numpy as np
-from mlx.utils import tree_flatten
+import pytest
+from mlx.utils import tree_flatten, tree_map
+from mlx_lm.tuner.utils import linear_to_lora_layers
 
 VOCABULARY, LAYERS = 160, 4
+UNTESTED = {
+    "bitnet": "its layers need Metal",
+    "muse_spark": "its layers need Metal",
+    "olmo": "it needs another package",
+    "prism_hadamard_qwen35": "it is built only from packed weights",
+    "deepseek_v41": "mlx-lm cannot take its gradient",
+    "recurrent_gemma": "mlx-lm cannot freeze it",
+}
 
 _NAMES_BY_VALUE = [
     (VOCABULARY, "vocab_size vocab_size_per_layer_input num_vocab"),
@@ -124,6 +139,10 @@ def families():
     return [name for name in names if "\nclass Model(" in (folder / f"{name}.py").read_text("utf-8")]
 
 
+def all_families_or(quick):
+    return families() if os.environ.get("ALL_FAMILIES") else quick
+
+
 def _config(arguments, family):
     config = {}
     for field in dataclasses.fields(arguments):
@@ -142,7 +161,7 @@ def build(family, **changes):
     if family in _WRAPS:
         inner, _, name = _WRAPS[family].partition(".")
         text = getattr(importlib.import_module(f"mlx_lm.models.{inner}"), name or "ModelArgs")
-        config["text_config"] = _config(text, inner)
+        config["text_config"] = _config(text, inner) | changes
     mx.random.seed(0)
     model = module.Model(module.ModelArgs.from_dict(config))
     assert sum(array.size for _, array in tree_flatten(model.parameters())) < 2e7, "it is not tiny"
@@ -155,3 +174,68 @@ def _is_float(module, key, value):
     if not module.valid_parameter_filter(module, key, value):
         return False
     return not isinstance(value, mx.array) or mx.issubdtype(value.dtype, mx.floating)
+
+
+def tuned(model, *, head=False, dropout=0.0, dora=False):
+    """Add LoRA layers whose matrices are both non-zero. `head` tunes the head and the embedding too."""
+    model.freeze()
+    kinds = nn.Linear | nn.QuantizedLinear | nn.Embedding | nn.QuantizedEmbedding
+    # Gemma 3n reads the weights of its altup layers directly, so mlx-lm cannot tune those.
+    keys = {name for layer in model.layers for name, each in layer.named_modules() if isinstance(each, kinds)}
+    keys = {name for name in keys if "altup" not in name}
+    if head:
+        keys |= {name for name, each in model.named_modules() if isinstance(each, kinds) and is_vocabulary_sized(each)}
+    linear_to_lora_layers(model, 2, {"rank": 2, "scale": 2.0, "dropout": dropout, "keys": keys}, use_dora=dora)
+    for module in model.modules():
+        if "lora_b" in module:
+            module.lora_b = tree_map(lambda zeros: 0.05 * mx.random.normal(zeros.shape), module.lora_b)
+    return model.train()
+
+
+def is_quantizable(_, module):
+    return hasattr(module, "to_quantized") and module.weight.shape[-1] % 32 == 0
+
+
+def is_vocabulary_sized(module):
+    return module.weight.shape[0] in (VOCABULARY, 100352)
+
+
+def trainable(family, *, quantized=False, head=False, **changes):
+    """A tuned model of the family. The test is skipped if mlx-lm itself cannot take its gradient."""
+    if family in UNTESTED:
+        pytest.skip(UNTESTED[family])
+    model = build(family, **changes)
+    try:
+        if quantized:
+            nn.quantize(model, 32, 4, class_predicate=is_quantizable)
+        with_gradients(tuned(model, head=head), lambda model, tokens: (model(tokens).sum(), {}), mx.array([[1, 2, 3]]))
+    except (AttributeError, TypeError, ValueError) as error:
+        if not os.environ.get("ALL_FAMILIES"):
+            raise
+        pytest.skip(f"mlx-lm cannot train it so: {error}")
+    return model
+
+
+def with_gradients(model, loss, batch, *, compiled=False):
+    """A loss, its figures and its gradients, as plain values. Dropout draws the same masks every time."""
+    mx.random.seed(1)
+    state = [model.state, mx.random.state]
+
+    def step(batch):
+        return nn.value_and_grad(model, loss)(model, batch)
+
+    (value, figures), gradients = (mx.compile(step, inputs=state, outputs=state) if compiled else step)(batch)
+    figures = {name: each.item() for name, each in figures.items()}
+    return value.item(), figures, {name: np.array(each) for name, each in tree_flatten(gradients)}
+
+
+def assert_close(found, expected):
+    """Compare two results of `with_gradients`, in the figures that the second one has."""
+    (value, figures, gradients), (expected_value, expected_figures, expected_gradients) = found, expected
+    assert value == pytest.approx(expected_value, rel=2e-5)
+    assert {name: figures[name] for name in expected_figures} == pytest.approx(expected_figures, rel=1e-3, abs=1e-4)
+    largest = max(np.abs(each).max() for each in expected_gradients.values())
+    assert largest > 0 and gradients.keys() == expected_gradients.keys()
+    for name, each in expected_gradients.items():
+        tolerance = 1e-3 * np.abs(each).max() + 1e-5 * largest
+        np.testing.assert_allclose(gradients[name], each, atol=tolerance, equal_nan=False, err_msg=name)

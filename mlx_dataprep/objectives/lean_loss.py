@@ -40,7 +40,6 @@ class LeanLosses:
     targets: Any
     used: Any  # False where a position is padding
     precise: bool = False  # take the softmax in float32, where mlx-lm takes it in the model's type
-    chunk: int = CHUNK
 
     def mean(self, divisor: Any) -> Any:
         """Their sum over `divisor`."""
@@ -121,7 +120,7 @@ class LeanLosses:
         return mx.where(self.used[part], losses, 0).astype(mx.float32)
 
     def _chunks(self) -> list[slice]:
-        return [slice(start, start + self.chunk) for start in range(0, self.used.size, self.chunk)]
+        return [slice(start, start + CHUNK) for start in range(0, self.used.size, CHUNK)]
 
     def _set_weights(self, weights: dict[str, Any]) -> None:
         if weights:
