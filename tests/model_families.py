@@ -197,7 +197,7 @@ def is_quantizable(_, module):
 
 
 def is_vocabulary_sized(module):
-    return module.weight.shape[0] in (VOCABULARY, 100352)
+    return module.weight.shape[0] == VOCABULARY or module.weight.shape[0] > 300
 
 
 def trainable(family, *, quantized=False, head=False, **changes):

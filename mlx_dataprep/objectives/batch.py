@@ -18,9 +18,13 @@ class Batch(NamedTuple):
     tokens: Any  # (lines, width)
     trained: Any  # (lines, width) flags; under the stock mask, mlx-lm's offset and length for each line
     positions: Any = None  # for the lean loss: flat indices into `tokens[:, 1:]`, padded with -1
+    lines: Any = None  # the line of each of those
+    # Where each position's result is among those that are computed: for each of `positions`, or else for all.
+    # It is worked out here because arithmetic on a shape's numbers would make MLX build new kernels for each shape.
+    index: Any = None
     start: int = 0  # as in BatchShape
-    tail: int = 0
     forks: Any = None  # (rows,) with a tail: the position from which a row's second sequence runs by itself
+    tails: Any = None  # (rows, tail + 1) its tokens from there
     good: Any = None  # (rows,) KTO's labels
     reference: Any = None  # (rows, sides) the reference model's log-probabilities
     # The rows, and the trained tokens of their first sequences, as a mean over the ranks. Sums are divided by these,
@@ -48,13 +52,29 @@ def make_batch(rows: Sequence[Sequence[Masked]], shape: BatchShape, sides: int =
             trained[side, line, : len(sequence.ids)] = sequence.trained
         if row and sides > 1:
             forks[line], good[line] = fork_of(*row), row[0].is_good
-    flags = trained.reshape(-1, shape.width)
-    return Batch(
-        mx.array(tokens.reshape(flags.shape)),
-        mx.array(flags),
-        mx.array(trained_positions(flags, shape.positions)) if shape.positions else None,
-        shape.start,
-        shape.tail,
-        mx.array(forks) if shape.tail else None,
-        mx.array(good) if sides > 1 else None,
-    )
+    flags, inputs = trained.reshape(-1, shape.width), shape.width - 1
+    batch = Batch(mx.array(tokens.reshape(flags.shape)), mx.array(flags), start=shape.start)
+    index = _computed_index(shape, sides, forks)
+    if sides > 1:
+        batch = batch._replace(good=mx.array(good))
+    if shape.tail:
+        tails = np.take_along_axis(tokens[1], np.minimum(forks[:, None] + np.arange(shape.tail + 1), inputs), axis=1)
+        batch = batch._replace(forks=mx.array(forks), tails=mx.array(tails))
+    if shape.positions:
+        positions = trained_positions(flags, shape.positions)
+        # Padding reads distinct places: its zero gradients would otherwise all be added to one address.
+        index = index[np.where(positions >= 0, positions, np.arange(len(positions)) % len(index))]
+        batch = batch._replace(positions=mx.array(positions), lines=mx.array(positions // inputs))
+    return batch._replace(index=mx.array(index)) if shape.positions or shape.start or shape.tail else batch
+
+
+def _computed_index(shape: BatchShape, sides: int, forks: NDArray[np.int32]) -> NDArray[np.int32]:
+    """For each flat position of `tokens[:, 1:]`, its place among the results of `run_batch`, or that of its twin."""
+    columns, own = np.arange(shape.width - 1), shape.width - 1 - shape.start
+    lines = np.arange(shape.rows if shape.tail else shape.rows * sides)[:, None]
+    index = np.where(columns < shape.start, columns, columns + lines * own)
+    if shape.tail:
+        in_tail = columns - forks[:, None]
+        tails = shape.start + shape.rows * own + lines * shape.tail + np.minimum(in_tail, shape.tail - 1)
+        index = np.concatenate([index, np.where(in_tail < 0, index, tails)])
+    return index.ravel().astype(np.int32)

@@ -41,9 +41,9 @@ class AttentionCache:
                 return create_causal_mask(count, self.offset, window_size)
             return "causal"  # Metal has a fused kernel for this one
         offsets, held = self.offset[:, None, None, None], mx.arange(self.size)
-        queries = offsets + mx.arange(count)[:, None]
-        never = offsets + count
-        keys = mx.concatenate([mx.where(held < offsets, held, never), offsets + mx.arange(count)], axis=-1)
+        own = offsets + mx.arange(count)
+        unseen = mx.iinfo(mx.int32).max // 2  # a position after every query
+        queries, keys = own.swapaxes(-1, -2), mx.concatenate([mx.where(held < offsets, held, unseen), own], axis=-1)
         return (keys <= queries) & (queries < keys + window_size) if window_size else keys <= queries
 
 

@@ -27,9 +27,8 @@ def from_log_probs(
     """Apply a formula from each line's log-probability, summed in float32, to a loss and its figures."""
     if batch.positions is None:
         return formula(-_full(model, batch, precise=True, trains_tail=trains_tail).sum(axis=1))
-    lines, width = batch.tokens.shape
     # A mask, where a scatter would add in an order that differs from run to run on a GPU.
-    in_line = mx.maximum(batch.positions, 0) // (width - 1) == mx.arange(lines)[:, None]
+    in_line = batch.lines == mx.arange(len(batch.tokens))[:, None]
     losses = _lean(model, batch, precise=True, trains_tail=trains_tail)
     return losses.reduced(lambda each: formula(-mx.where(in_line, each, 0).sum(axis=1)))
 
@@ -50,7 +49,7 @@ def logits_at(model: Any, tokens: Any, positions: Any, *, lean: bool = True) -> 
 def token_losses(model: Any, tokens: Any, positions: Any, *, lean: bool = True) -> Any:
     """The float32 loss at these flat positions of `tokens[:, 1:]`, from a model that is not in training mode."""
     if lean:
-        return _lean(model, Batch(tokens, None, positions)).each()
+        return _lean(model, Batch(tokens, None, positions, index=positions)).each()
     return _full(model, Batch(tokens, mx.ones(tokens.shape, mx.bool_))).reshape(-1)[positions]
 
 
@@ -73,16 +72,16 @@ def _full(model: Any, batch: Batch, *, precise: bool = False, trains_tail: bool 
         return cross_entropy(model(tokens[:, :-1], **named), tokens[:, 1:], precise=precise)
 
     trained = batch.trained[:, 1:]
-    losses, index = run_batch(model, batch, run, trains_tail=trains_tail)
-    losses = losses[index] if batch.start or batch.tail else losses
+    losses = run_batch(model, batch, run, trains_tail=trains_tail)
+    losses = losses if batch.index is None else losses[batch.index]
     return (losses.reshape(trained.shape) * trained).astype(mx.float32)
 
 
 def _lean(model: Any, batch: Batch, *, precise: bool = False, trains_tail: bool = True) -> LeanLosses:
-    head, used = Head(model), batch.positions >= 0
-    hidden, index = run_batch(
-        model, batch, lambda tokens, named: head.hidden_states(tokens[:, :-1], **named), trains_tail=trains_tail
-    )
-    # Padding reads distinct rows: its zero gradients would otherwise all be added to one address.
-    positions = mx.where(used, batch.positions, mx.arange(used.size) % index.size)
-    return LeanLosses(head, hidden[index[positions]], batch.tokens[:, 1:].reshape(-1)[positions], used, precise)
+    head = Head(model)
+
+    def run(tokens: Any, named: dict[str, Any]) -> Any:
+        return head.hidden_states(tokens[:, :-1], **named)
+
+    hidden = run_batch(model, batch, run, trains_tail=trains_tail)[batch.index]
+    return LeanLosses(head, hidden, batch.tokens[:, 1:].reshape(-1)[batch.positions], batch.positions >= 0, precise)

@@ -143,14 +143,14 @@ def loss(model: Any, tokens: Any, positions: Any) -> tuple[Any, Any]:
     from mlx_dataprep.objectives.batch import Batch
     from mlx_dataprep.objectives.forward import mean_loss
 
-    return mean_loss(model, Batch(tokens, None, positions))
+    return mean_loss(model, Batch(tokens, None, positions, index=positions))
 
 
 def token_losses(model: Any, tokens: Any, positions: Any) -> Any:
     from mlx_dataprep.objectives.batch import Batch
     from mlx_dataprep.objectives.forward import _lean
 
-    return _lean(model, Batch(tokens, None, positions)).each()
+    return _lean(model, Batch(tokens, None, positions, index=positions)).each()
 
 
 def mismatch(model: Any) -> str | None:

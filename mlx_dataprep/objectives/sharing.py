@@ -6,7 +6,7 @@ The model is called up to three times, each call continuing from the last throug
 2. the rest of every row, or with a tail, of each row's first sequence;
 3. the tail of each row's second sequence, which sees the first one up to where they fork.
 
-It all happens inside the gradient. A position that was not run takes its result from its twin that was.
+It all happens inside the gradient. `Batch.index` then gives a position that was not run the result of its twin.
 """
 
 from collections.abc import Callable
@@ -14,36 +14,29 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_dataprep.objectives import caches
 from mlx_dataprep.objectives.batch import Batch
 
 # From tokens, each with the one that follows it, and keywords for the model, to a result for each position.
 Run = Callable[[Any, dict[str, Any]], Any]
 
 
-def run_batch(model: Any, batch: Batch, run: Run, *, trains_tail: bool = True) -> tuple[Any, Any]:
-    """Return `run`'s results as one flat list, and for each flat position of `tokens[:, 1:]` its index in that list."""
-    tokens, start, tail = batch.tokens, batch.start, batch.tail
-    lines, inputs = tokens.shape[0], tokens.shape[1] - 1
-    if not (start or tail):
-        return run(tokens, {}).flatten(0, 1), mx.arange(lines * inputs)
-    from mlx_dataprep.objectives import caches
-
+def run_batch(model: Any, batch: Batch, run: Run, *, trains_tail: bool = True) -> Any:
+    """Return the results of all calls of `run` as one flat list."""
+    tokens, start, tails = batch.tokens, batch.start, batch.tails
+    if not start and tails is None:
+        return run(tokens, {}).flatten(0, 1)
     cache, results = caches.new_caches(model), []
-    rows, columns = lines // 2 if tail else lines, mx.arange(inputs)
+    rows = len(tokens if tails is None else tails)
     if start:
         results.append(run(tokens[:1, : start + 1], {"cache": cache}))
         caches.spread(cache, rows)
-    if not tail:
+    if tails is None:
         caches.expect_last_call(cache)
     results.append(run(tokens[:rows, start:], {"cache": cache}))
-    index = mx.where(columns < start, columns, columns + mx.arange(rows)[:, None] * (inputs - start))
-    if tail:
-        forks, before = batch.forks[:, None], start + rows * (inputs - start)
+    if tails is not None:
         caches.rewind(cache, batch.forks)
         caches.expect_last_call(cache)
-        tails = mx.take_along_axis(tokens[rows:], mx.minimum(forks + mx.arange(tail + 1), inputs), axis=1)
         result = run(tails, {"cache": cache})
         results.append(result if trains_tail else mx.stop_gradient(result))
-        own = before + mx.arange(rows)[:, None] * tail + mx.minimum(columns - forks, tail - 1)
-        index = mx.concatenate([index, mx.where(columns < forks, index, own)])
-    return mx.concatenate([result.flatten(0, 1) for result in results]), index.reshape(-1)
+    return mx.concatenate([result.flatten(0, 1) for result in results])

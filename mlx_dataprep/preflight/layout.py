@@ -21,6 +21,7 @@ from mlx_dataprep.preflight.token_batches import EMPTY, MAX_SHAPES, BatchGroup, 
 
 PAD_TO = 32
 _MAX_STARTS = 6  # the lengths of shared start that token batches use
+_SCORING_TOKENS = 2048  # in a batch that needs neither a gradient nor full logits
 _NO_LIMIT = 2**62
 
 
@@ -84,6 +85,12 @@ class Layout:
 def trainer_order(keys: Counts) -> Counts:
     """The order in which mlx-lm batches rows. It means to sort by length, but counts each row's JSON keys."""
     return np.argsort(keys, kind="stable")
+
+
+def scoring_batching(sizes: RowSizes, batching: Batching) -> Batching:
+    """For a pass that scores every row once and takes no gradient, as for a reference model or `eval`."""
+    longest = (2 if sizes.sides else 1) * min(int(sizes.lengths.max(initial=2)), batching.limit)
+    return batching._replace(batch_tokens=max(longest, _SCORING_TOKENS * batching.steps.lean), by_start=True)
 
 
 def lay_out(sizes: RowSizes, batching: Batching) -> Layout:

@@ -14,12 +14,10 @@ from mlx_dataprep.objectives.batch import Batch, Scores, make_batch
 from mlx_dataprep.objectives.forward import log_probs, mean_loss
 from mlx_dataprep.objectives.objective import Objective
 from mlx_dataprep.objectives.shapes import CheaperSteps
-from mlx_dataprep.preflight.layout import Batching, Layout, lay_out
+from mlx_dataprep.preflight.layout import Batching, Layout, lay_out, scoring_batching
 from mlx_dataprep.preflight.row_sizes import ReadRow, RowSizes, two_sided_sizes, with_previous_answers
 from mlx_dataprep.preflight.shared_starts import shared_starts
 from mlx_dataprep.preflight.token_batches import EMPTY
-
-_SCORING_TOKENS = 2048  # in a batch that needs neither a gradient nor full logits
 
 
 class Batcher:
@@ -70,9 +68,7 @@ class Batcher:
     def log_probs(self, model: Any, advance: Callable[[int], object] | None = None) -> Scores:
         """Score every row once. The ranks share the work, and all get the result. `advance` counts finished rows."""
         sides, batching = self._objective.sides, self._batching
-        longest = sides * int(self._sizes.lengths.max(initial=2))
-        budget = max(longest, _SCORING_TOKENS) if batching.steps.lean else longest
-        layout = lay_out(self._sizes, batching._replace(batch_tokens=budget, by_start=True))
+        layout = lay_out(self._sizes, scoring_batching(self._sizes, batching))
         rank = mx.distributed.init().rank() if batching.ranks > 1 else 0
         sums, was_training = np.zeros((len(self._rows), sides), np.float32), model.training
         model.eval()

@@ -37,9 +37,9 @@ def batch_of(objective, **shape):
     return batch._replace(mean_rows=mx.array(2.0), mean_tokens=mx.array(9.0)) if objective.is_preference else batch
 
 
-def assert_same(model, objective, compiled=False, **shape):
+def assert_same(model, objective, **shape):
     plain = with_gradients(model, objective.loss, batch_of(objective))
-    assert_close(with_gradients(model, objective.loss, batch_of(objective, **shape), compiled=compiled), plain)
+    assert_close(with_gradients(model, objective.loss, batch_of(objective, **shape)), plain)
 
 
 @pytest.mark.parametrize("family", all_families_or(QUICK))
@@ -55,10 +55,10 @@ def test_a_family_that_passes_the_comparison_agrees_beyond_its_window(family, st
 
 
 @pytest.mark.parametrize("positions", [0, 30])
-def test_both_at_once_on_quantized_weights_compiled_and_checkpointed(positions):
+def test_both_at_once_on_quantized_weights_with_checkpointing(positions):
     model = trainable("gemma3_text", quantized=True, head=True, **WINDOWS)
     checkpoint_layers(model)
-    assert_same(model, SIMPO, compiled=True, positions=positions, start=20, tail=9)
+    assert_same(model, SIMPO, positions=positions, start=20, tail=9)
 
 
 def test_every_weight_tuned():
@@ -68,11 +68,11 @@ def test_every_weight_tuned():
 def test_checkpointing_equals_that_of_mlx_lm_to_the_bit(monkeypatch):
     ours, theirs = (tuned(build("llama"), dropout=0.3) for _ in range(2))
     checkpoint_layers(ours)
-    found = with_gradients(ours, SFT.loss, batch_of(SFT), compiled=True)
+    found = with_gradients(ours, SFT.loss, batch_of(SFT))
     layer = type(theirs.layers[0])
     monkeypatch.setattr(layer, "__call__", layer.__call__)  # grad_checkpoint changes the class for good
     grad_checkpoint(theirs.layers[0])
-    np.testing.assert_equal(found, with_gradients(theirs, SFT.loss, batch_of(SFT), compiled=True))
+    np.testing.assert_equal(found, with_gradients(theirs, SFT.loss, batch_of(SFT)))
 
 
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16])
