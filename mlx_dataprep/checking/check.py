@@ -101,7 +101,9 @@ def run_check(
         _refuse_changed_copy(resolved, inputs)
         repeats = bool((earlier.get("changes") or {}).get("repeated"))
         tokenizer = tokenizers.info if tokenizers else None
-        selector = Selector(table, settings, row_settings, policy, tokenizer, progress, demands, training, repeats)
+        selector = Selector(
+            table, settings, row_settings, policy, tokenizer, progress, demands, pool, training, repeats
+        )
         selection = selector.select(reads_rejected=planning or not after)  # of the trials, only the last needs it
 
         run = RunPlan(settings)

@@ -11,6 +11,7 @@ import numpy as np
 from mlx_dataprep.checking.hash_index import Rows
 from mlx_dataprep.checking.inputs import ResolvedData
 from mlx_dataprep.checking.row_table import RowTable
+from mlx_dataprep.checking.workers import Pool
 from mlx_dataprep.formats.native import Features, prompt_length
 from mlx_dataprep.records import PAIRED, Example, Json, Kind
 from mlx_dataprep.rules.answer_schema import AnswerSchema
@@ -75,10 +76,10 @@ class Demands:
 
         return self._unfit.find(table, rows, search)
 
-    def excluded(self, table: RowTable, rows: Rows, features: Features) -> dict[str, Rows]:
+    def excluded(self, table: RowTable, rows: Rows, features: Features, pool: Pool) -> dict[str, Rows]:
         if not (prompts := self._excluded):
             return {}
-        return self._overlaps.find(table, rows, lambda new: prompts.search(table, new, features, self._progress))
+        return self._overlaps.find(table, rows, lambda new: prompts.search(table, new, features, pool, self._progress))
 
 
 def _answers(example: Example) -> Iterator[tuple[int | None, str]]:

@@ -2,26 +2,20 @@
 
 Texts are compared as words and signs of arithmetic, so case, spacing and punctuation do not count. A prompt is found
 anywhere in a row, but a short one only as a whole question. The wording that a source puts around its prompts is not
-needed for a match.
-
-Splitting every row into words would be slow. So a row's bytes are first reduced to a skeleton of letters and digits,
-which one pass searches for a short anchor from each prompt. Only the rows with an anchor are compared.
+needed for a match. Splitting every row into words would be slow, so only those that `anchor_screen` lets through
+are compared.
 """
 
+import json
 import re
-import string
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from itertools import accumulate
 
-import msgspec
-import numpy as np
-from ahocorasick_rs import BytesAhoCorasick
-
+from mlx_dataprep.checking.anchor_screen import AnchorScreen, anchors_of, folded
 from mlx_dataprep.checking.excluded_sources import SourcePrompt
 from mlx_dataprep.checking.hash_index import Rows
 from mlx_dataprep.checking.row_table import RowTable
+from mlx_dataprep.checking.workers import Pool
 from mlx_dataprep.formats.native import Features, to_example
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.records import Example, Kind
@@ -31,73 +25,52 @@ _WORD = re.compile(r"[a-z0-9]+|[^\W_]|(?<=[\d)\s])[-+*/^=<>](?=\s*[\d(])")
 _SENTENCE_END = re.compile(r"(?<=[.?!:])\s+|(?<=[\n。？：])")
 _QUESTION_START = re.compile(r"[\n:：]")
 _WIDE = re.compile("[\u2e80-\uffff]")
-_OTHER_SIGNS = re.compile(r"[^\x00-\x7f\w]+")
 # A prompt with fewer letters than this turns up in other texts by chance. One of the wide scripts counts as two.
 _LEAST_LETTERS = 20
 _PASSAGE_LETTERS = 60
 _SHARED = 0.2  # a sentence that opens or closes this share of the prompts is the source's own wording
-_ANCHOR_BYTES, _ANCHOR_CHOICES = 14, 4
-# The letters of JSON's escapes are left out too, so that a line need not be parsed.
-_IN_SKELETON = set((string.ascii_letters + string.digits).encode()) - set(b"bfnrtBFNRT")
-_NOT_IN_SKELETON = bytes(byte for byte in range(128) if byte not in _IN_SKELETON)
-_LOWER = bytes(range(256)).lower()
-
-
-def _folded(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold()
 
 
 def _words(text: str) -> str:
     """With a space at both ends, so that one is found in another only as whole words."""
-    return f" {' '.join(_WORD.findall(_folded(text)))} "
+    return f" {' '.join(_WORD.findall(folded(text)))} "
 
 
 def _letters(words: str) -> int:
     return len(words) - words.count(" ") + (0 if words.isascii() else len(_WIDE.findall(words)))
 
 
-def _skeleton(line: bytes) -> bytes:
-    if b"\\u" in line:
-        line = msgspec.json.encode(msgspec.json.decode(line))
-    if not line.isascii():
-        line = _OTHER_SIGNS.sub("", _folded(line.decode())).encode()
-    return line.translate(_LOWER, _NOT_IN_SKELETON)
-
-
 class ExcludedPrompts:
     def __init__(self, prompts: list[SourcePrompt]) -> None:
         places = _wanted(prompts)
         self._short = {words: place for words, place in places.items() if _letters(words) < _LEAST_LETTERS}
-        choices = {words: _anchors(words) for words in places}
+        choices = {words: anchors_of(words) for words in places}
         uses = Counter(anchor for own in choices.values() for anchor in own)
         by_anchor = defaultdict(list)
         for words, own in choices.items():
             by_anchor[min(own, key=uses.__getitem__)].append(words)
         self._reads_all = by_anchor.pop(b"", None) is not None
         self._places, self._by_anchor = places, list(by_anchor.values())
-        self._anchors = BytesAhoCorasick(list(by_anchor))
+        self._screen = AnchorScreen(list(by_anchor))
 
-    def search(self, table: RowTable, rows: Rows, features: Features, progress: Progress) -> Iterator[tuple[int, str]]:
+    def search(
+        self, table: RowTable, rows: Rows, features: Features, pool: Pool, progress: Progress
+    ) -> Iterator[tuple[int, str]]:
         """The positions in `rows` of those that hold a prompt, each with that prompt's place."""
         progress.count("Looking for excluded prompts", len(rows))
-        for _, positions in table.by_part(rows):
-            lines = [line for _, line in table.lines(rows[positions])]
-            for number, candidates in self._screened(lines).items():
-                kind = Kind(table["kind"][rows[positions[number]]])
-                example = to_example(msgspec.json.decode(lines[number]), kind, features)
-                if place := self._found_in(example, candidates):
-                    yield int(positions[number]), place
-            progress.advance(len(lines))
-
-    def _screened(self, lines: list[bytes]) -> dict[int, list[str]]:
-        """For each line that has anchors, the prompts that they belong to."""
-        skeletons = list(map(_skeleton, lines))
-        hits = self._anchors.find_matches_as_indexes(b"".join(skeletons), overlapping=True)
-        numbers = np.searchsorted(list(accumulate(map(len, skeletons))), [start for _, start, _ in hits], side="right")
-        found: dict[int, list[str]] = {number: [] for number in range(len(lines) * self._reads_all)}
-        for number, anchor in sorted({*zip(numbers.tolist(), (hit[0] for hit in hits), strict=True)}):
-            found.setdefault(number, []).extend(self._by_anchor[anchor])
-        return found
+        parts = [positions for _, positions in table.by_part(rows)]
+        jobs = ([line for _, line in table.lines(rows[positions])] for positions in parts)
+        for positions, hits in zip(parts, pool.map(self._screen, jobs), strict=True):
+            candidates: dict[int, list[str]] = {each: [] for each in positions.tolist() if self._reads_all}
+            for number, anchor in hits:
+                candidates.setdefault(int(positions[number]), []).extend(self._by_anchor[anchor])
+            chosen = list(candidates)
+            for number, line in table.lines(rows[chosen]):
+                position = chosen[number]
+                example = to_example(json.loads(line), Kind(table["kind"][rows[position]]), features)
+                if place := self._found_in(example, candidates[position]):
+                    yield position, place
+            progress.advance(len(positions))
 
     def _found_in(self, example: Example, candidates: list[str]) -> str | None:
         if long := [words for words in candidates if words not in self._short]:
@@ -110,14 +83,6 @@ class ExcludedPrompts:
                 if place := self._short.get(_words(part)):
                     return place
         return None
-
-
-def _anchors(words: str) -> list[bytes]:
-    """A few pieces of a prompt's skeleton, from its end to its start."""
-    skeleton = words.encode().translate(None, _NOT_IN_SKELETON)
-    room = max(len(skeleton) - _ANCHOR_BYTES, 0)
-    starts = dict.fromkeys(room * step // (_ANCHOR_CHOICES - 1) for step in reversed(range(_ANCHOR_CHOICES)))
-    return [skeleton[start : start + _ANCHOR_BYTES] for start in starts]
 
 
 def _wanted(prompts: list[SourcePrompt]) -> dict[str, str]:

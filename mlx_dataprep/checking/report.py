@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from mlx_dataprep.display import Displayed
 from mlx_dataprep.findings import Finding
 from mlx_dataprep.preflight.plan import Plan
 
@@ -78,7 +79,7 @@ class Suggestion:
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(Displayed):
     ok: bool
     findings: list[Finding]  # at most `max_findings` errors and as many warnings for each rule
     counts: dict[str, int]

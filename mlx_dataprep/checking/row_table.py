@@ -52,8 +52,9 @@ class RowTable:
         self._pieces: dict[str, list[Rows]] = {name: [] for name in (*COLUMNS, "input", "file", "staged_line")}
         self._columns: dict[str, Rows] = {}
         self._lines_before = [0] * len(inputs)
-        self._spool, self._spooled = scratch / "spool", 0
-        self._spool.unlink(missing_ok=True)
+        self.spool, self._spooled = scratch / "spool", 0
+        self._spool = self.spool
+        self.spool.unlink(missing_ok=True)
 
     def __len__(self) -> int:
         return self.parts[-1].first + self.parts[-1].count if self.parts else 0
@@ -133,7 +134,7 @@ class RowTable:
             )
         )
         if result.rewritten or result.ids:
-            with writing(self._spool), self._spool.open("ab") as stream:
+            with writing(self.spool), self.spool.open("ab") as stream:
                 self._spooled += sum(map(stream.write, (result.rewritten, result.ids, result.trained)))
 
     def place(self, row: int) -> tuple[str, int]:
@@ -220,5 +221,5 @@ class RowTable:
     def _from_spool(self, start: int, size: int) -> bytes:
         if not size:
             return b""
-        with self._spool.open("rb") as stream:
+        with self.spool.open("rb") as stream:
             return os.pread(stream.fileno(), size, start)

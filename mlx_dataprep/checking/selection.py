@@ -12,9 +12,11 @@ from mlx_dataprep.checking.hash_index import Rows, distinct
 from mlx_dataprep.checking.labels import find_labels
 from mlx_dataprep.checking.parsed_row import Flag
 from mlx_dataprep.checking.partition import DEFAULT_SIZE, hold_out
+from mlx_dataprep.checking.row_sizes import start_families
 from mlx_dataprep.checking.row_table import RowTable
 from mlx_dataprep.checking.sampling import sampled, weighted
 from mlx_dataprep.checking.source_rows import SECRET, find_rejected_secrets, find_shadowed_secrets
+from mlx_dataprep.checking.workers import Pool
 from mlx_dataprep.findings import Fault
 from mlx_dataprep.formats.native import to_example
 from mlx_dataprep.judging.parsing import as_invalid_record
@@ -23,7 +25,7 @@ from mlx_dataprep.judging.redaction import text_redactor
 from mlx_dataprep.model.engine import TokenizerInfo
 from mlx_dataprep.preflight.batches import SplitShape, arrange
 from mlx_dataprep.progress import Progress
-from mlx_dataprep.records import SPLITS, Example, Kind
+from mlx_dataprep.records import PAIRED, SPLITS, Example, Kind
 from mlx_dataprep.rules.dataset import OTHER, Labels, SplitSummary
 from mlx_dataprep.rules.registry import Reads, rules
 from mlx_dataprep.rules.row_settings import RowSettings
@@ -63,6 +65,7 @@ class Selector:
     tokenizer: TokenizerInfo | None
     progress: Progress
     demands: Demands
+    pool: Pool
     training: bool = False
     repeats_intended: bool = False
 
@@ -110,12 +113,7 @@ class Selector:
                 selection.unsampled = max(len(rows) - options.max_rows, 0)
                 rows = sampled(table, rows, options.max_rows, options.data_seed, strata)
             selection.repeats = len(rows) - len(distinct(rows)) if rows is not splits["train"] else 0
-            lengths, keys = shape_of(table, rows, bool(options.train_on))
-            # Without a model, bytes are the best guess at length.
-            lengths = lengths if lengths.any() else table["size"][rows]
-            splits["train"] = rows[
-                arrange(lengths, keys, options.order, self.settings.trainer.batch_size, options.data_seed)
-            ]
+            splits["train"] = self._in_order(rows, kinds["train"])
         self._selection = selection
         return selection
 
@@ -139,6 +137,17 @@ class Selector:
                     is_first = found.fault.leaves_out or rule.name not in _ABOUT_COPIES
                     if before_split and is_first and self.policy.leaves_out(found.fault):
                         self._copies = None
+
+    def _in_order(self, rows: Rows, kind: Kind) -> Rows:
+        table, trainer, options = self.table, self.settings.trainer, self.settings.options
+        lengths, keys = shape_of(table, rows, bool(options.train_on))
+        # Without a model, bytes are the best guess at length.
+        lengths = lengths if lengths.any() else table["size"][rows]
+        families = None
+        if options.order == "prefix":
+            families = start_families(table, rows, trainer.max_seq_length)
+            keys = keys * (kind not in PAIRED)
+        return rows[arrange(lengths, keys, options.order, trainer.batch_size, options.data_seed, families)]
 
     def _pool(self, present: set[str]) -> Options:
         """Put all rows in train, without the copies that other splits had. Returns the options to split them by."""
@@ -219,7 +228,7 @@ class Selector:
         return self.demands.unfit_answers(self.table, rows, self.examples)
 
     def excluded(self, rows: Rows) -> dict[str, Rows]:
-        return self.demands.excluded(self.table, rows, self.row_settings.features)
+        return self.demands.excluded(self.table, rows, self.row_settings.features, self.pool)
 
     def place(self, row: int) -> tuple[str, int]:
         return self.table.place(row)

@@ -11,10 +11,12 @@ from mlx_dataprep.cli.flags import with_settings
 from mlx_dataprep.settings.merge import Settings
 from mlx_dataprep.storage.paths import output_path
 
+_ABOUT_THE_SPLIT = ("ignored-setting", "missing-label")
+
 
 @with_settings(
-    *("valid_size", "test_size", "group_by", "stratify", "splits_from", "data_seed"),
-    *("type", "map", "encoding", "sheet", "drop", "max_line_bytes"),
+    *("valid_size", "test_size", "group_by", "stratify", "max_rows", "splits_from", "data_seed"),
+    *("type", "map", "encoding", "sheet", "gap", "drop", "max_line_bytes"),
 )
 def split(
     sources: Annotated[list[str], typer.Argument(metavar="SRC...", help="Files, folders, globs or Hub datasets.")],
@@ -33,14 +35,17 @@ def split(
     from mlx_dataprep.findings import plural
     from mlx_dataprep.reports import outline
     from mlx_dataprep.reports.terminal import report_text
+    from mlx_dataprep.reports.text import one_line, shell_line
 
     report = split_sources(sources, output_path(out), settings, console.progress)
     if as_json:
         console.say_json(report.to_json())
     elif report.ok:
         counts = ", ".join(f"{name} {plural(each.rows, 'row')}" for name, each in report.splits.items())
-        ignored = [f"{each.message} {each.hint}" for each in report.findings if each.rule == "ignored-setting"]
-        console.say("\n".join([*outline.remarks(report), *ignored, f"Wrote {out}: {counts}."]))
+        ignored = [f"{each.message} {each.hint}" for each in report.findings if each.rule in _ABOUT_THE_SPLIT]
+        following = shell_line(["mlx-dataprep", "check", str(out), "--model", "MODEL"])
+        lines = [*outline.remarks(report), *ignored, f"Wrote {out}: {counts}.", "", "Next:", f"  {following}"]
+        console.say("\n".join(map(one_line, lines)))
     else:
         places = {(each.file, each.line) for each in report.findings if each.severity == "error"}
         relevant = [each for each in report.findings if (each.file, each.line) in places]

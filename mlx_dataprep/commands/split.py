@@ -18,7 +18,7 @@ from mlx_dataprep.settings.mix import flag_spec
 from mlx_dataprep.sources.files import split_of
 from mlx_dataprep.storage.atomic import atomic_folder, refuse_inputs
 
-_POLICIES = ("split", "splits_from", "stratify")
+_POLICIES = ("split", "splits_from", "stratify", "max_rows")
 
 
 def split_sources(paths: list[str], out: Path, settings: Settings, progress: Progress = SILENT) -> Report:

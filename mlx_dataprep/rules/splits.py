@@ -191,6 +191,9 @@ def unsuited_settings(data: Dataset) -> Iterator[Fault]:
         message = "mlx_lm.lora cannot pass --template-arg to the template, so it would train other tokens."
         fault = Fault("invalid-setting", message, file=settings.origin("template_arg"))
         yield fault.offering(_EXACT_MASK, hint="Add {}, or remove it.")
+    if settings.options.order == "prefix" and not settings.options.train_on and _kinds(data).isdisjoint(PAIRED):
+        fault = Fault("ignored-setting", "--order prefix needs an exact mask, so it only shuffles the rows.")
+        yield fault.at(settings.origin("order")).offering(_EXACT_MASK, hint="Add {}.")
     known = data.tokenizer.variables if data.tokenizer else None
     for name in settings.options.template_arguments:
         if known is not None and name not in known:

@@ -11,6 +11,7 @@ from support import assistant, calling, chat, chats, cli, system, user, with_mod
 
 from mlx_dataprep import check, freeze
 from mlx_dataprep.checking import block_checker
+from mlx_dataprep.cli.next_command import next_command
 from mlx_dataprep.settings.merge import OPTION_FIELDS, TRAINER_FIELDS
 
 # Each plants a fault in a sound row. The first ones can be fixed.
@@ -78,7 +79,7 @@ def test_following_it_passes_and_keeps_every_row_that_can_be_fixed(model_with, s
         ([*chats(3), {"instruction": "Why?", "output": "So."}], {}, ["--drop", "foreign-format"]),
         ([*chats(2), calling()], {"mask_prompt": True, "deny": ["untrained-calls"]}, ["--train-on", "assistant"]),
         ([{"text": words(300)}], {"max_seq_length": 64}, ["--overflow", "split"]),
-        ([*chats(2), chat(words(300), "So.")], {"max_seq_length": 64}, ["--overflow", "truncate"]),
+        ([*chats(2), chat(words(300), "So.")], {"max_seq_length": 64}, ["--overflow", "drop"]),
         ([json.dumps(row).encode() + b"," * (n % 2) for n, row in enumerate(chats(4))], {}, ["--type", "auto"]),
         (chats(3), {"template_arg": ["a=1"]}, ["--train-on", "assistant"]),
         ([*chats(9), chat("a", "b") | {"label": False}], {}, ["--drop", "foreign-format"]),
@@ -97,7 +98,7 @@ def test_the_mildest_remedy_is_chosen(model, rows, settings, args):
 
 def test_text_rows_get_the_prompt_mask_turned_off():
     done = cli("check", write_jsonl(Path("t.jsonl"), [{"text": words(9)}]), "--mask-prompt")
-    command = done.stdout.splitlines()[-1].split()
+    command = done.stdout.splitlines()[-2].split()
     assert (command[-1], cli(*command[1:]).returncode) == ("--no-mask-prompt", 0)
 
 
@@ -120,10 +121,11 @@ def test_the_printed_command_runs_as_it_is(monkeypatch):
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=":")
     write_data(Path("my data"), train=[*chats(9), chats(1)[0], HOPELESS[1](chat("a", "b"))])
     Path("r.yaml").write_text("dataprep: {drop: [duplicate]}")
-    *_, sentence, command = cli(
+    *_, sentence, command, effects = cli(
         "freeze", "-c", "r.yaml", "--system", "It's\n$HOME", "--out", "copy", "--", "my data"
     ).stdout.splitlines()
     assert sentence == "This passes, and keeps 9 of 11 rows:"
+    assert effects == "Rows: 2 dropped (duplicate 1, empty-content 1)."
     assert subprocess.run(["bash", "-c", command], capture_output=True).returncode == 0
     assert json.loads(Path("copy/train.jsonl").read_text().splitlines()[0])["messages"][0] == system("It's\n$HOME")
 
@@ -201,15 +203,54 @@ def test_a_long_row_is_no_reason_to_rewrite_its_calls(model):
     assert "--type" not in follow(write_jsonl(Path("t.jsonl"), rows), **with_model(model, max_seq_length=256)).args
 
 
-@pytest.mark.parametrize(
-    ("sound", "text", "args"),
-    [
-        (200, "CafÃ©?", ["--overflow", "split"]),
-        (200, KEY[:34], ["--fix", "secret", "--overflow", "split"]),
-        (20, "CafÃ©?", ["--overflow", "truncate"]),
-    ],
-)
-def test_large_data_gets_only_the_trials_that_matter(model, monkeypatch, sound, text, args):
+@pytest.mark.parametrize(("text", "fixes"), [("CafÃ©?", []), (KEY[:34], ["--fix", "secret"])])
+def test_large_data_gets_only_the_trials_that_matter(monkeypatch, text, fixes):
     monkeypatch.setattr("mlx_dataprep.commands.trials._SMALL_BYTES", 0)
-    rows = [*chats(sound), chat(text, "So."), chat(words(300), "So.")]
-    assert follow(write_jsonl(Path("t.jsonl"), rows), **with_model(model, max_seq_length=64)).args == args
+    rows = [*chats(9), chat(text, "So."), *chats(1)]
+    assert follow(write_jsonl(Path("t.jsonl"), rows)).args == [*fixes, "--drop", "duplicate"]
+
+
+def test_it_says_when_a_few_split_conversations_dominate(model):
+    long = chat(*(words(6, n) for n in range(40)))
+    suggestion = follow(write_jsonl(Path("t.jsonl"), [*chats(12), long]), **with_model(model, max_seq_length=64))
+    assert (suggestion.args, suggestion.rows_split) == (["--overflow", "split"], 1)
+    assert "1 of 13 conversations dominate" in suggestion.notes[0]
+
+
+def test_it_does_not_pass_by_dropping_most_rows():
+    empty = [chat(f"{n}?", " ") for n in range(5)]
+    assert check(write_jsonl(Path("t.jsonl"), [*chats(4), *empty])).suggestion is None
+    assert follow(write_jsonl(Path("t.jsonl"), chats(4) * 5)).rows_dropped == 16
+
+
+def test_an_unsafe_remedy_is_left_to_the_user(model_with):
+    rows = [*chats(9), chat("Open?", "Yes."), chat("Open?", "No.")]
+    assert check(write_jsonl(Path("t.jsonl"), rows), deny="conflicting-answers").suggestion is None
+    assert check("t.jsonl", **with_model(model_with(None))).suggestion is None
+
+
+def test_it_names_the_warnings_that_remain():
+    rows = [*chats(9), *chats(1), chat("Capital?", "nan"), FIXABLE[1](chat("Open?", "Yes."))]
+    suggestion = follow(write_jsonl(Path("t.jsonl"), rows))
+    assert (suggestion.rows_fixed, suggestion.rows_dropped, suggestion.warnings) == (1, 1, {"placeholder-text": 1})
+
+
+def test_no_hint_offers_a_fix_that_cannot_cure_its_row():
+    rows = [FIXABLE[1](chat("Open?", "Yes.")), {"messages": [system("Be brief."), user("Open?")]}]
+    report = check(write_jsonl(Path("t.jsonl"), rows))
+    assert ["--fix" in each.hint for each in report.findings if each.rule == "no-final-answer"] == [True, False]
+
+
+def test_no_list_repeats_a_line(model):
+    row = chat(*(f"{n} {words(30, n)}" for n in range(8))) | {"id": 1}
+    report = check(write_jsonl(Path("t.jsonl"), [row]), **with_model(model, turns="each", train_on="last"))
+    assert report.counts["unknown-field"] == len(report.splits["train"].lengths.longest) == 1
+
+
+def test_a_pass_ends_with_the_next_command(model):
+    data = write_jsonl(Path("my t.jsonl"), chats(4))
+    last = cli("check", data, "--report", "r.md", "--fix", "all").stdout.splitlines()[-1]
+    assert last == "  mlx-dataprep check 'my t.jsonl' --fix all --model MODEL"
+    words = ["freeze", str(data), "--rows=r.jsonl", "--out", "copy", "--model", "m"]
+    last = next_command(check(data, **with_model(model)), words).splitlines()[-1]
+    assert last == "  mlx-dataprep train 'my t.jsonl' --out copy --model m"

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from support import TOOLS, assistant, calling, chat, chats, found, user, words, write_data, write_jsonl
+from support import TOOLS, assistant, calling, chat, chats, found, user, with_model, words, write_data, write_jsonl
 
 from mlx_dataprep import check
 
@@ -80,3 +80,20 @@ def test_pairs_that_the_next_trainer_misreads():
     assert lines("multi-turn-pair", rows, deny="multi-turn-pair") == [2, 3]
     assert lines("multi-turn-pair", rows, type="auto", deny="multi-turn-pair") == [2]
     assert check("t.jsonl", drop="multi-turn-pair").splits["train"].rows == 1
+
+
+def test_several_answers_by_design_are_one_finding():
+    rows = [chat(f"Tell joke {n // 4}.", words(12, n)) for n in range(40)]
+    assert lines("conflicting-answers", rows) == [2]
+    assert check("t.jsonl", drop="conflicting-answers").splits["train"].rows == 10
+    assert len(lines("conflicting-answers", rows + chats(400))) == 30
+    assert len(lines("conflicting-answers", [chat(f"{n // 2}?", ("yes", "no")[n % 2]) for n in range(40)])) == 20
+
+
+def test_prompt_heavy(model):
+    def is_found(rows, **settings):
+        return "prompt-heavy" in check(write_jsonl(Path("t.jsonl"), rows), **with_model(model, **settings)).counts
+
+    heavy = [chat(words(40, n), "Yes.") for n in range(8)]
+    assert is_found(heavy) and not is_found(chats(8))
+    assert not any(is_found(heavy, **mask) for mask in ({"mask_prompt": True}, {"train_on": "all"}))
