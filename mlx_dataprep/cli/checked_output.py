@@ -14,6 +14,7 @@ from mlx_dataprep.cli import console
 from mlx_dataprep.cli.arguments import Output
 from mlx_dataprep.cli.next_command import next_command
 from mlx_dataprep.commands.check import DamagedCopy, check_data, resolve_data
+from mlx_dataprep.commands.freeze import FreezeResult
 from mlx_dataprep.commands.outputs import refuse_overwrite
 from mlx_dataprep.errors import UsageError
 from mlx_dataprep.records import FrozenCopy
@@ -24,8 +25,7 @@ from mlx_dataprep.storage.paths import output_path, real_path
 
 
 def report_json(report: Report, frozen: FrozenCopy | None = None) -> dict[str, Any]:
-    copy = frozen and {"path": str(frozen.path), "id": frozen.id, "manifest_sha256": frozen.manifest_sha256}
-    return report.to_json() | ({"frozen": copy} if copy else {})
+    return FreezeResult(report, frozen).to_json()
 
 
 def print_report(report: Report, output: Output, frozen: FrozenCopy | None = None) -> None:

@@ -89,7 +89,7 @@ def test_the_held_out_split_itself_can_be_excluded():
 
 
 def test_workers_find_exactly_the_planted_rows():
-    prompts = [f"{words(12, -n)}?" for n in range(1, 200)]
+    prompts = [f"{words(12, 5000 + n)}?" for n in range(1, 200)]
     rows = [chat(f"{n} {words(12, n)}?", words(200, n)) for n in range(1200)]
     planted = sorted(random.Random(0).sample(range(len(rows)), 30))
     for number, prompt in zip(planted, prompts, strict=False):

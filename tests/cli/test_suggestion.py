@@ -125,7 +125,7 @@ def test_the_printed_command_runs_as_it_is(monkeypatch):
         "freeze", "-c", "r.yaml", "--system", "It's\n$HOME", "--out", "copy", "--", "my data"
     ).stdout.splitlines()
     assert sentence == "This passes, and keeps 9 of 11 rows:"
-    assert effects == "Rows: 2 dropped (duplicate 1, empty-content 1)."
+    assert effects == "Rows: 9 fixed (system 9); 2 dropped (duplicate 1, empty-content 1)."
     assert subprocess.run(["bash", "-c", command], capture_output=True).returncode == 0
     assert json.loads(Path("copy/train.jsonl").read_text().splitlines()[0])["messages"][0] == system("It's\n$HOME")
 
