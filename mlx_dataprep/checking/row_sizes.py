@@ -71,7 +71,7 @@ def _stored(table: RowTable, rows: Rows) -> Iterator[Callable[[int], tuple[Rows,
     )
     firsts, counts = table["first_token"][rows].astype(np.int64), table.stored_tokens(rows)
     ids_at, mask_at = ids_at[parts] + 4 * firsts, (ids_at + 4 * tokens)[parts] + firsts
-    with table._spool.open("a+b", buffering=0) as stream:
+    with table.spool.open("a+b", buffering=0) as stream:
 
         def read(row: int) -> tuple[Rows, Rows]:
             count = int(counts[row])

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlx_dataprep.objectives.lean_loss import trained_positions
-from mlx_dataprep.objectives.sequences import Masked, fork_of
+from mlx_dataprep.objectives.sequences import SequenceLike, fork_of
 from mlx_dataprep.objectives.shapes import BatchShape
 
 
@@ -33,7 +33,7 @@ class Batch(NamedTuple):
     mean_tokens: Any = None
 
 
-class Scores(NamedTuple):
+class RowScores(NamedTuple):
     """What a model makes of each row of a split."""
 
     log_probs: NDArray[np.float32]  # (rows, sides): the sum over each sequence's trained tokens
@@ -41,7 +41,7 @@ class Scores(NamedTuple):
     good: NDArray[np.bool_]  # (rows,)
 
 
-def make_batch(rows: Sequence[Sequence[Masked]], shape: BatchShape, sides: int = 1) -> Batch:
+def make_batch(rows: Sequence[Sequence[SequenceLike]], shape: BatchShape, sides: int = 1) -> Batch:
     """Pad rows to a shape that holds them. A row without sequences is all padding."""
     tokens = np.zeros((sides, shape.rows, shape.width), np.int32)
     trained = np.zeros(tokens.shape, bool)

@@ -17,7 +17,7 @@ from mlx_dataprep.records import PAIRED, Kind
 from mlx_dataprep.settings.options import Options
 
 if TYPE_CHECKING:
-    from mlx_dataprep.objectives.batch import Batch, Scores
+    from mlx_dataprep.objectives.batch import Batch, RowScores
 
 # Scalars that add up over batches and ranks. `tokens` counts the trained tokens, and `weight` is what the loss is a
 # mean over. A preference objective adds sums over its rows, which `means` turns into what is reported.
@@ -78,7 +78,7 @@ class Objective:
             return batch._replace(reference=reference, mean_rows=mx.array(1.0), mean_tokens=mx.array(1.0))
         return batch
 
-    def row_figures(self, scores: "Scores", reference: NDArray[np.float32] | None = None) -> dict[str, NDArray[Any]]:
+    def row_figures(self, scores: "RowScores", reference: NDArray[np.float32] | None = None) -> dict[str, NDArray[Any]]:
         """Each row's `loss`, its `weight` in the mean, and its other figures, with all rows taken as one batch."""
         from mlx_dataprep.objectives.preference_loss import row_figures
 

@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlx_dataprep.objectives.batch import Batch, Scores
+from mlx_dataprep.objectives.batch import Batch, RowScores
 from mlx_dataprep.objectives.forward import from_log_probs, without_dropout
 from mlx_dataprep.objectives.preferences import Answers, Preference
 
@@ -33,7 +33,7 @@ def batch_loss(preference: Preference, model: Any, batch: Batch) -> tuple[Any, d
     return loss, figures | {"tokens": tokens, "weight": batch.mean_rows}
 
 
-def row_figures(preference: Preference, scores: Scores, reference: Any) -> dict[str, NDArray[Any]]:
+def row_figures(preference: Preference, scores: RowScores, reference: Any) -> dict[str, NDArray[Any]]:
     log_probs, counts, good = map(mx.array, scores)
     tokens_per_row = max(float(scores.counts[:, 0].mean()), 1)
     reference = None if reference is None else mx.array(reference)

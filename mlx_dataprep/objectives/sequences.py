@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-class Masked(Protocol):
+class SequenceLike(Protocol):
     """A sequence of token ids, with a flag for each one that is trained."""
 
     @property
@@ -33,12 +33,12 @@ def common_length(first: NDArray[Any], second: NDArray[Any]) -> int:
     return place if size and differs[place] else size
 
 
-def fork_of(first: Masked, second: Masked) -> int:
+def fork_of(first: SequenceLike, second: SequenceLike) -> int:
     """Where the second sequence starts to run by itself: at the last token in common, since what follows differs."""
     return max(common_length(first.ids, second.ids) - 1, 0)
 
 
-def with_answer_of(row: Masked, other: Masked, limit: int) -> MadeSequence:
+def with_answer_of(row: SequenceLike, other: SequenceLike, limit: int) -> MadeSequence:
     """One row's prompt with another's answer, from which KTO estimates how far the model has moved."""
     prompt, answer = int(row.trained.argmax()), int(other.trained.argmax())
     ids = np.concatenate([row.ids[:prompt], other.ids[answer:]])

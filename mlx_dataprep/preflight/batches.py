@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from mlx_dataprep.objectives.shapes import BatchShape, CheaperSteps
+from mlx_dataprep.objectives.shapes import BatchShape
 from mlx_dataprep.preflight.layout import PAD_TO as PAD_TO
 from mlx_dataprep.preflight.layout import Batching as Batching
-from mlx_dataprep.preflight.layout import Layout, lay_out
+from mlx_dataprep.preflight.layout import BatchLayout, lay_out
 from mlx_dataprep.preflight.layout import trainer_order as trainer_order
 from mlx_dataprep.preflight.row_sizes import RowSizes as RowSizes
 from mlx_dataprep.preflight.shape_choice import Shapes
@@ -27,7 +27,7 @@ class SplitShape(NamedTuple):
 class BatchPlan:
     """One pass over a split."""
 
-    layout: Layout
+    layout: BatchLayout
     real_tokens: int
 
     @property
@@ -83,24 +83,6 @@ class BatchPlan:
     def _all(self) -> Shapes:
         return Shapes(*self.layout.shapes.reshape(-1, len(Shapes._fields)).T)
 
-    # The members below serve callers that have not moved to `shapes` yet.
-
-    @property
-    def rows(self) -> Counts:
-        return self.layout.shapes[:, 0, 0]
-
-    @property
-    def widths(self) -> Counts:
-        return self.layout.shapes[:, :, 1]
-
-    @property
-    def heaviest(self) -> list[tuple[int, int]]:
-        return [shape[:2] for shape in self.heaviest_shapes]
-
-    @property
-    def lean_positions(self) -> dict[int, int]:
-        return {shape.width: shape.positions for shape in self.shapes}
-
 
 def plan_pass(sizes: RowSizes, batching: Batching) -> BatchPlan:
     layout = lay_out(sizes, batching)
@@ -140,20 +122,3 @@ def arrange(
     if families is not None:
         rows = rows[np.argsort(families[rows], kind="stable")]
     return np.concatenate([rows[~np.isin(rows, left_over)], left_over])
-
-
-# The functions below serve callers that have not moved to `plan_pass` yet.
-
-
-def plan_token_batches(
-    lengths: Counts, trained: Counts, batch_tokens: int, max_seq_length: int, ranks: int = 1
-) -> BatchPlan:
-    batching = Batching(1, max_seq_length, batch_tokens, ranks, CheaperSteps(lean=True))
-    return plan_pass(RowSizes(lengths, 0 * lengths, trained), batching)
-
-
-def lean_positions(
-    lengths: Counts, trained: Counts, batch_size: int, max_seq_length: int, ranks: int = 1
-) -> dict[int, int]:
-    batching = Batching(batch_size, max_seq_length, None, ranks, CheaperSteps(lean=True))
-    return plan_pass(RowSizes(lengths, 0 * lengths, trained), batching).lean_positions

@@ -18,10 +18,10 @@ from mlx_dataprep.preflight.row_sizes import RowSizes
 from mlx_dataprep.preflight.shape_choice import Shapes, share_shapes
 from mlx_dataprep.preflight.shared_starts import LEAST_START, WORTH_SHARING, Family, families
 from mlx_dataprep.preflight.token_batches import EMPTY, MAX_SHAPES, BatchGroup, Counts, best_widths, fill, token_batches
+from mlx_dataprep.settings.merge import Settings
 
 PAD_TO = 32
 _MAX_STARTS = 6  # the lengths of shared start that token batches use
-_SCORING_TOKENS = 2048  # in a batch that needs neither a gradient nor full logits
 _NO_LIMIT = 2**62
 
 
@@ -36,13 +36,19 @@ class Batching(NamedTuple):
     by_start: bool = False  # --order prefix: token batches keep to one start, and count it once
     max_shapes: int = MAX_SHAPES  # mlx-lm's own widths are never merged
 
+    @classmethod
+    def of(cls, settings: Settings, ranks: int, steps: CheaperSteps) -> "Batching":
+        trainer, options = settings.trainer, settings.options
+        by_start, max_shapes = options.order == "prefix", options.max_shapes or MAX_SHAPES
+        return cls(trainer.batch_size, trainer.max_seq_length, options.batch_tokens, ranks, steps, by_start, max_shapes)
+
     @property
     def limit(self) -> int:
         return min(self.max_seq_length, _NO_LIMIT)
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class BatchLayout:
     """One pass over a split. Its length is the number of steps."""
 
     blocks: list[Counts]  # row numbers or EMPTY, indexed by step, rank and line
@@ -87,13 +93,7 @@ def trainer_order(keys: Counts) -> Counts:
     return np.argsort(keys, kind="stable")
 
 
-def scoring_batching(sizes: RowSizes, batching: Batching) -> Batching:
-    """For a pass that scores every row once and takes no gradient, as for a reference model or `eval`."""
-    longest = (2 if sizes.sides else 1) * min(int(sizes.lengths.max(initial=2)), batching.limit)
-    return batching._replace(batch_tokens=max(longest, _SCORING_TOKENS * batching.steps.lean), by_start=True)
-
-
-def lay_out(sizes: RowSizes, batching: Batching) -> Layout:
+def lay_out(sizes: RowSizes, batching: Batching) -> BatchLayout:
     """Without --batch-tokens, `ranks` must divide `batch_size`."""
     sizes = sizes._replace(
         lengths=np.minimum(np.asarray(sizes.lengths, np.int64), batching.limit),
@@ -115,7 +115,7 @@ def lay_out(sizes: RowSizes, batching: Batching) -> Layout:
         tail[tail > WORTH_SHARING * (width - start)] = 0  # its attention would cost more than the prompt does
     by_step = (-1, batching.ranks, len(Shapes._fields))
     blocks = [group.rows for group in groups]
-    return Layout(blocks, shapes.reshape(by_step), tight.reshape(by_step), order[used:], sides)
+    return BatchLayout(blocks, shapes.reshape(by_step), tight.reshape(by_step), order[used:], sides)
 
 
 def _needs(group: BatchGroup, sizes: RowSizes, batching: Batching, sides: int) -> Counts:
@@ -220,3 +220,6 @@ def _is_worth_sharing(start: int, lengths: Counts, budget: int, sides: int) -> b
     own = sides * max(float(lengths.mean()) - start, 1)
     rows = min(len(lengths), max((budget - start) // own, 1))
     return start + rows * own <= WORTH_SHARING * rows * (sides * start + own)
+
+
+Layout = BatchLayout  # until the plan has moved to the new name

@@ -10,12 +10,13 @@ from mlx_lm.tuner.trainer import iterate_batches
 from numpy.typing import NDArray
 
 from mlx_dataprep.frozen.sequences import Sequences
-from mlx_dataprep.objectives.batch import Batch, Scores, make_batch
+from mlx_dataprep.objectives.batch import Batch, RowScores, make_batch
 from mlx_dataprep.objectives.forward import log_probs, mean_loss
 from mlx_dataprep.objectives.objective import Objective
 from mlx_dataprep.objectives.shapes import CheaperSteps
-from mlx_dataprep.preflight.layout import Batching, Layout, lay_out, scoring_batching
+from mlx_dataprep.preflight.layout import Batching, BatchLayout, lay_out
 from mlx_dataprep.preflight.row_sizes import ReadRow, RowSizes, two_sided_sizes, with_previous_answers
+from mlx_dataprep.preflight.scoring import scoring_batching
 from mlx_dataprep.preflight.shared_starts import shared_starts
 from mlx_dataprep.preflight.token_batches import EMPTY
 
@@ -38,6 +39,11 @@ class Batcher:
 
     def __len__(self) -> int:
         return len(self._layout)
+
+    @property
+    def row_count(self) -> int:
+        """The rows that the objective reads. Supervised tuning leaves out those that are labelled bad."""
+        return len(self._rows)
 
     @property
     def shares(self) -> bool:
@@ -65,7 +71,7 @@ class Batcher:
         """The batches of the one or two steps that can need the most memory."""
         return [self._batch(step, rank, compiled=True) for step, _ in self._layout.heaviest()]
 
-    def log_probs(self, model: Any, advance: Callable[[int], object] | None = None) -> Scores:
+    def log_probs(self, model: Any, advance: Callable[[int], object] | None = None) -> RowScores:
         """Score every row once. The ranks share the work, and all get the result. `advance` counts finished rows."""
         sides, batching = self._objective.sides, self._batching
         layout = lay_out(self._sizes, scoring_batching(self._sizes, batching))
@@ -86,7 +92,7 @@ class Batcher:
         if batching.ranks > 1:
             sums = np.array(mx.distributed.all_sum(mx.array(sums), stream=mx.cpu))
         counts = np.stack([self._first_targets, self._sizes.trained - self._first_targets][:sides], axis=1)
-        return Scores(sums, counts, self._rows.labels[:, 0])
+        return RowScores(sums, counts, self._rows.labels[:, 0])
 
     @cached_property
     def _first_targets(self) -> NDArray[np.int64]:
@@ -101,10 +107,10 @@ class Batcher:
         return RowSizes(rows.lengths[:, 0], np.zeros(len(rows), np.int64), self._first_targets, starts)
 
     @cached_property
-    def _layout(self) -> Layout:
+    def _layout(self) -> BatchLayout:
         return lay_out(self._sizes, self._batching)
 
-    def _padded(self, layout: Layout, step: int, rank: int, *, compiled: bool) -> Batch:
+    def _padded(self, layout: BatchLayout, step: int, rank: int, *, compiled: bool) -> Batch:
         rows = [() if row == EMPTY else self._read(row) for row in layout.rows(step)[rank].tolist()]
         return make_batch(rows, layout.shape(step, rank, compiled=compiled), self._objective.sides)
 
