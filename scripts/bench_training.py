@@ -61,12 +61,17 @@ lora.main()
 class Run(NamedTuple):
     peak: float  # MiB
     step: float  # the median in seconds, without the first step, which compiles
+    steps: float  # seconds of all steps
     cpu: float  # seconds of the whole command
     weights: dict
 
 
 def execute(command: list[object], folder: Path) -> str:
-    environment = os.environ | {"MLX_DATAPREP_CACHE": str(folder / "cache")}
+    """Run a command. Without a GPU its timers count CPU time, which other work on the machine does not change."""
+    if not mx.metal.is_available():
+        (folder / "sitecustomize.py").write_text("import time\ntime.perf_counter = time.process_time\n")
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"MLX_DATAPREP_CACHE": str(folder / "cache"), "PYTHONPATH": path}
     done = subprocess.run(list(map(str, command)), cwd=folder, env=environment, capture_output=True, encoding="utf-8")
     if done.returncode:
         sys.exit((done.stdout + done.stderr)[-3000:])
@@ -75,8 +80,6 @@ def execute(command: list[object], folder: Path) -> str:
 
 def build_model(folder: Path, name: str | None) -> Path:
     """Make a model folder with the benchmark's template: random weights, or links to those of `name`."""
-    from mlx_lm.models import llama
-
     files = resolve_model(name or TOKENIZER)
     tokenizer = load_tokenizer(files, trust_remote_code=False)
     tokenizer.chat_template = TEMPLATE
@@ -85,11 +88,17 @@ def build_model(folder: Path, name: str | None) -> Path:
         for path in (files.folder / "config.json", *fetch_weights(files).glob("model*.safetensors")):
             (folder / path.name).symlink_to(path)
     else:
-        (folder / "config.json").write_text(json.dumps(SMALL_BODY))
-        mx.random.seed(0)
-        weights = tree_flatten(llama.Model(llama.ModelArgs.from_dict(SMALL_BODY)).parameters())
-        mx.save_safetensors(str(folder / "model.safetensors"), dict(weights))
+        write_weights(folder, SMALL_BODY)
     return folder
+
+
+def write_weights(folder: Path, config: dict) -> None:
+    from mlx_lm.models import llama
+
+    (folder / "config.json").write_text(json.dumps(config))
+    mx.random.seed(0)
+    weights = tree_flatten(llama.Model(llama.ModelArgs.from_dict(config)).parameters())
+    mx.save_safetensors(str(folder / "model.safetensors"), dict(weights))
 
 
 def write_rows(path: Path, model: Path, rows: int, width: int, share: float) -> None:
@@ -117,9 +126,11 @@ def train(name: str, command: list[object], folder: Path) -> Run:
     execute([*command, "--adapter-path", name], folder)
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     reports = [json.loads(line) for line in (folder / name / "metrics.jsonl").read_text().splitlines()]
+    seconds = [1 / report["iterations_per_second"] for report in reports]
     return Run(
         max(report["peak_memory"] for report in reports) * 1e9 / 2**20,
-        statistics.median(1 / report["iterations_per_second"] for report in reports[1:]),
+        statistics.median(seconds[1:]),
+        sum(seconds),
         after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime,
         mx.load(str(folder / name / "adapters.safetensors")),
     )
