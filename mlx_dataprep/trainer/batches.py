@@ -74,7 +74,7 @@ class Batcher:
     def log_probs(self, model: Any, advance: Callable[[int], object] | None = None) -> RowScores:
         """Score every row once. The ranks share the work, and all get the result. `advance` counts finished rows."""
         sides, batching = self._objective.sides, self._batching
-        layout = lay_out(self._sizes, scoring_batching(self._sizes, batching))
+        layout = lay_out(self.sizes, scoring_batching(self.sizes, batching))
         rank = mx.distributed.init().rank() if batching.ranks > 1 else 0
         sums, was_training = np.zeros((len(self._rows), sides), np.float32), model.training
         model.eval()
@@ -91,7 +91,7 @@ class Batcher:
             model.train(was_training)
         if batching.ranks > 1:
             sums = np.array(mx.distributed.all_sum(mx.array(sums), stream=mx.cpu))
-        counts = np.stack([self._first_targets, self._sizes.trained - self._first_targets][:sides], axis=1)
+        counts = np.stack([self._first_targets, self.sizes.trained - self._first_targets][:sides], axis=1)
         return RowScores(sums, counts, self._rows.labels[:, 0])
 
     @cached_property
@@ -99,7 +99,7 @@ class Batcher:
         return self._rows.targets()[:, 0]
 
     @cached_property
-    def _sizes(self) -> RowSizes:
+    def sizes(self) -> RowSizes:
         rows = self._rows
         starts = shared_starts(lambda row: rows[row][0].ids, len(rows)) if self._batching.steps.shared_start else None
         if self._objective.is_preference:
@@ -108,7 +108,7 @@ class Batcher:
 
     @cached_property
     def _layout(self) -> BatchLayout:
-        return lay_out(self._sizes, self._batching)
+        return lay_out(self.sizes, self._batching)
 
     def _padded(self, layout: BatchLayout, step: int, rank: int, *, compiled: bool) -> Batch:
         rows = [() if row == EMPTY else self._read(row) for row in layout.rows(step)[rank].tolist()]

@@ -32,7 +32,7 @@ def test_the_plan_equals_the_trainers_batches(batch_size, ranks, limit):
     plan = plan_batches(lengths, keys, batch_size, limit, ranks)
     by_rank = [real_batches(lengths, keys, batch_size, limit, rank, ranks) for rank in range(ranks)]
     for rank, batches in enumerate(by_rank):
-        assert sorted(batch.shape for batch in batches) == sorted(zip(plan.rows, plan.widths[:, rank], strict=True))
+        assert sorted(batch.shape for batch in batches) == sorted(map(tuple, plan.layout.shapes[:, rank, :2]))
     batches = [batch for own in by_rank for batch in own]
     assert plan.padded_tokens == sum(batch.size for batch in batches)
     assert plan.real_tokens == sum(np.count_nonzero(batch) for batch in batches)
@@ -45,7 +45,7 @@ def test_a_short_run_is_only_certain_to_meet_the_narrow_batches():
     assert [plan.inputs_reached(draws) for draws in (0, 1, 2, 3, 9, -1)] == [0, 32, 64, 96, 96, 96]
 
 
-@pytest.mark.parametrize("order", ["file", "length", "shuffle"])
+@pytest.mark.parametrize("order", ["file", "length", "shuffle", "prefix"])
 @pytest.mark.parametrize("count", [0, 1, 3, 4, 5, 43])
 def test_every_order_keeps_every_row(order, count):
     random = np.random.default_rng(0)

@@ -10,18 +10,18 @@ from mlx_lm.tuner.datasets import CacheDataset, TextDataset
 from runs import SCRIPTS, launched, read_record, run, train
 from support import chat, chats, user, words, write_data
 
-from mlx_dataprep.settings.trainer import Trainer
-from mlx_dataprep.trainer import batches as exact
-from mlx_dataprep.trainer import seam as hooks
-from mlx_dataprep.trainer.guard import Guard, Refused
-from mlx_dataprep.trainer.job import Job
+from mlx_dataprep.frozen.sequences import MaskedSequence, Sequences
+from mlx_dataprep.objectives.objective import Objective
+from mlx_dataprep.objectives.shapes import CheaperSteps
+from mlx_dataprep.preflight.layout import Batching
+from mlx_dataprep.trainer.batches import Batcher
+
+SFT = Objective("sft")
 
 
-def token_rows(rows, masks):
-    np.save("train.ids.npy", np.concatenate(rows).astype(np.uint32))
-    np.save("train.trained.npy", np.concatenate(masks).astype(bool))
-    np.save("train.bounds.npy", np.cumsum([0, *map(len, rows)]))
-    return exact.TokenRows(Path(), "train")
+def batcher_of(rows, masks, batching):
+    sequences = Sequences.of(([MaskedSequence(*row)] for row in zip(rows, masks, strict=True)), batching.limit)
+    return Batcher(sequences, SFT, batching)
 
 
 def random_rows(lengths):
@@ -42,9 +42,9 @@ def test_batches_are_the_stock_ones_with_a_mask(group):
     stock.process = lambda row: (row["text"], 0)
     options = {"batch_size": 4, "max_seq_length": 80, "seed": 3, "comm_group": group}
     theirs = [tokens.tolist() for tokens, _ in trainer.iterate_batches(CacheDataset(stock), **options)]
-    dataset = token_rows(rows, masks)
-    ours = [(tokens.tolist(), trained.tolist()) for tokens, trained in exact.iterate_batches(dataset, **options)]
-    assert isinstance(dataset.ids, np.memmap)
+    batcher = batcher_of(rows, masks, Batching(4, 80, ranks=group.size() if group else 1))
+    np.random.seed(3)
+    ours = [(batch.tokens.tolist(), batch.trained.tolist()) for batch in batcher.one_pass(group.rank() if group else 0)]
     assert [tokens for tokens, _ in ours] == theirs
     mask_of = {tuple(row[:80]): mask[:80].tolist() for row, mask in zip(rows, masks, strict=True)}
     for batch in ours:
@@ -63,27 +63,24 @@ def test_the_loss_equals_an_independent_calculation(model):
         for place in range(1, min(len(row), 40)):
             if mask[place]:
                 costs.append(np.log(np.exp(logits[place - 1]).sum()) - logits[place - 1, row[place]])
-    (batch,) = exact.iterate_batches(token_rows(rows, masks), batch_size=4, max_seq_length=40)
-    loss, count = exact.loss(network, *batch)
-    assert (loss.item(), count.item()) == (pytest.approx(np.mean(costs), rel=1e-5), len(costs))
-    assert exact.loss(network, batch[0], mx.zeros_like(batch[1]))[0].item() == 0
-
-
-def job(**options):
-    return Job(Trainer(max_seq_length=80), "", "model", None, exact=True, report_file="report.json", **options)
+    (batch,) = batcher_of(rows, masks, Batching(4, 40)).one_pass()
+    loss, figures = SFT.loss(network, batch)
+    assert (loss.item(), figures["tokens"].item()) == (pytest.approx(np.mean(costs), rel=1e-5), len(costs))
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_token_batches_train_each_row_once_a_pass_in_an_order_that_follows_the_seed(ranks):
     rows, masks = random_rows([70, 5, 33, 12, 32, 9, 40, 3, 100, 64, 7, 7, 20, 31, 30])
-    batcher = exact.Batcher(token_rows(rows, masks), job(batch_tokens=100, ranks=ranks), lean=False)
+    batcher = batcher_of(rows, masks, Batching(4, 80, 100, ranks))
 
     def lines(seed, skipped_passes=0):
         found = []
         for rank in range(ranks):
             np.random.seed(seed)
-            batches = batcher(loop=True, comm_group=Group(rank, ranks))
-            for tokens, trained in islice(batches, skipped_passes * len(batcher), (skipped_passes + 1) * len(batcher)):
+            batches = batcher.training(rank)
+            for tokens, trained, *_ in islice(
+                batches, skipped_passes * len(batcher), (skipped_passes + 1) * len(batcher)
+            ):
                 assert tokens.size <= 100
                 found += [
                     (t[t > 0].tolist(), m.nonzero()[0].tolist())
@@ -99,34 +96,15 @@ def test_token_batches_train_each_row_once_a_pass_in_an_order_that_follows_the_s
 @pytest.mark.parametrize("batch_tokens", [None, 100])
 def test_lean_batches_give_the_full_loss_and_add_no_compiled_shape(model, batch_tokens):
     network, _ = mlx_lm.load(str(model))
-    rows = token_rows(*random_rows([70, 5, 33, 12, 32, 9, 30, 3, 10, 31, 7, 7]))
-    passes = []
+    rows, passes = random_rows([70, 5, 33, 12, 32, 9, 30, 3, 10, 31, 7, 7]), []
     for lean in (False, True):
         np.random.seed(0)
-        batcher = exact.Batcher(rows, job(batch_tokens=batch_tokens), lean=lean)
-        passes.append(list(islice(batcher(loop=True, comm_group=None), len(batcher))))
+        batcher = batcher_of(*rows, Batching(4, 80, batch_tokens, steps=CheaperSteps(lean)))
+        passes.append(list(islice(batcher.training(), len(batcher))))
     for full, lean in zip(*passes, strict=True):
-        assert hooks.lean_loss.loss(network, *lean)[0].item() == pytest.approx(exact.loss(network, *full)[0].item())
-    assert len({(tokens.shape, positions.shape) for tokens, positions in passes[1]}) == len(
-        {t.shape for t, _ in passes[0]}
-    )
-
-
-def test_a_lean_loss_that_differs_on_the_device_is_not_used(model, capsys):
-    """A head that mixes positions gives other logits for a chunk than for the whole row."""
-    network, _ = mlx_lm.load(str(model))
-
-    class Mixing(type(network)):
-        def __call__(self, tokens):
-            return self.lm_head(self.model(tokens).cumsum(axis=1))
-
-    object.__setattr__(network, "__class__", Mixing)
-    objective = hooks._Objective(job(loss="auto"), guard := Guard(job()))
-    objective.choose_loss(network)
-    assert (objective.loss, guard.report.loss) == (exact.loss, "full")
-    assert "The lean loss is not used: it" in capsys.readouterr().out
-    with pytest.raises(Refused, match="Use --loss full"):
-        hooks._Objective(job(loss="lean"), None).choose_loss(network)
+        assert SFT.loss(network, lean)[0].item() == pytest.approx(SFT.loss(network, full)[0].item())
+    shapes = {(batch.tokens.shape, batch.positions.shape) for batch in passes[1]}
+    assert len(shapes) == len({batch.tokens.shape for batch in passes[0]})
 
 
 def answer(model, adapter, question):
@@ -153,6 +131,6 @@ def test_a_dora_adapter_is_tested_and_fuses(model):
     record = read_record("adapters")
     fused = run([SCRIPTS / "mlx_lm.fuse", "--model", model, "--adapter-path", "adapters", "--save-path", "fused"])
     assert fused.returncode == 0, fused.stderr
-    (batch,) = exact.iterate_batches(exact.TokenRows(Path(record["settings"]["data"]), "test"), 4, 2048)
-    assert exact.loss(mlx_lm.load("fused")[0], *batch)[0].item() == pytest.approx(record["test_loss"], rel=1e-4)
-    assert exact.loss(mlx_lm.load(str(model))[0], *batch)[0].item() > record["test_loss"] + 0.05
+    (batch,) = Batcher(Sequences.open(Path(record["settings"]["data"]), "test"), SFT, Batching(4, 2048)).one_pass()
+    assert SFT.loss(mlx_lm.load("fused")[0], batch)[0].item() == pytest.approx(record["test_loss"], rel=1e-4)
+    assert SFT.loss(mlx_lm.load(str(model))[0], batch)[0].item() > record["test_loss"] + 0.05
