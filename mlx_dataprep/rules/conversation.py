@@ -6,9 +6,8 @@ from itertools import pairwise
 
 from mlx_dataprep.errors import did_you_mean
 from mlx_dataprep.findings import Fault, Remedy, quoted
-from mlx_dataprep.formats.detect import conversion_flags, looks_like
 from mlx_dataprep.model.engine import THINK_TAG
-from mlx_dataprep.records import PAIRED, REASONING_KEYS, Example, Json, Kind, Message
+from mlx_dataprep.records import PAIRED, REASONING_KEYS, Json, Kind, Message
 from mlx_dataprep.rules.inputs import Row
 from mlx_dataprep.rules.registry import Level, Reads, chat, rule
 from mlx_dataprep.rules.rewriting import map_messages
@@ -24,7 +23,6 @@ _WRITTEN_CALL = re.compile(r'(?:tool|function)[_ ▁]?call|<function|"(?:argumen
 _CALL_OR_REASONING = re.compile(f"{THINK_TAG}|<tool_call>|<function")
 CONVERT = Remedy.safe(type="auto")
 CONVERT_HINT = f"Add {CONVERT} to convert it on the way."
-_SPEAKER_KEYS = {"role", "author", "speaker", "sender", "from"}
 _STRICT_HINT = "Remove the field, or --strict."
 _QUESTION, _ANSWER = chat("Hi", "Hello")["messages"]
 
@@ -215,7 +213,7 @@ def unknown_field(row: Row) -> Iterator[Fault]:
     known = (settings.features.chat,) if strict else (*settings.features.keys_of(row.example.kind), settings.group_by)
     if names := _listed([key for key in row.example.record if key not in known]):
         message = f"--strict allows no {names}." if strict else f"mlx-lm does not read {names}."
-        yield Fault("unknown-field", message, _STRICT_HINT if strict else _transcript_hint(row.example))
+        yield Fault("unknown-field", message, _STRICT_HINT * strict)
     fields = {"role", "content"} if strict else _FIELDS
     for messages in row.conversations:
         if names := _listed([key for message in messages for key in message if key not in fields]):
@@ -225,15 +223,6 @@ def unknown_field(row: Row) -> Iterator[Fault]:
                 f"--strict allows no {names} in a message." if strict else unread,
                 _STRICT_HINT * strict,
             )
-
-
-def _transcript_hint(example: Example) -> str:
-    """A help desk's export passes for text rows if its messages are under `text`."""
-    record = example.record
-    has_speaker = example.kind is Kind.TEXT and not _SPEAKER_KEYS.isdisjoint(map(str.lower, record))
-    if has_speaker and looks_like(record) == "transcript":
-        return f"If each row is one message of a conversation, add {conversion_flags('transcript', [record])}."
-    return ""
 
 
 def _listed(keys: list[str]) -> str:

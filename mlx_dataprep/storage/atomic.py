@@ -38,7 +38,8 @@ def writing(target: Path) -> Iterator[None]:
 def refuse_inputs(target: Path, inputs: Iterable[Path | str]) -> None:
     """Raise if `target` is an input, or a folder that holds one."""
     real = real_path(target)
-    for source in map(Path, inputs):
+    for path in map(Path, inputs):
+        source = next((each for each in path.parents if each.is_file()), path)  # the archive that a file is in
         if source.exists() and target.exists() and (source.samefile(target) or real in source.resolve().parents):
             raise OutputError(f"{target} would replace the input {source}. Choose another output.")
 
