@@ -1,8 +1,11 @@
-"""Compares the memory estimate with the peak that real mlx-lm training steps reach on this machine.
+"""Compares the memory estimate with the peak that real training steps reach on this machine.
 
     python scripts/bench_memory.py                     small built-in shapes, with random weights
     python scripts/bench_memory.py --shapes lean       the lean loss and batches by token budget
+    python scripts/bench_memory.py --shapes shared     rows that share a start
+    python scripts/bench_memory.py --shapes preference DPO, ORPO, SimPO and KTO
     python scripts/bench_memory.py --shapes recurrent  gated-delta and convolution layers
+    python scripts/bench_memory.py --shapes traces     the process's growth for each compiled shape
     python scripts/bench_memory.py -c recipes/m4-16gb-4b.yaml --width 1024
     python scripts/bench_memory.py --model MODEL --width 512
 
@@ -11,26 +14,32 @@ The exit status is 1 if an estimate is off by more than 15%, or if a lower bound
 """
 
 import argparse
+import io
 import json
-import subprocess
 import sys
 import tempfile
-from dataclasses import asdict
-from functools import partial
-from itertools import cycle
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import asdict, replace
+from multiprocessing import get_context
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 
 from mlx_dataprep.errors import DataprepError
+from mlx_dataprep.frozen.sequences import MaskedSequence, Sequences
 from mlx_dataprep.model.files import fetch_weights, resolve_model
+from mlx_dataprep.objectives.objective import choose_objective
+from mlx_dataprep.objectives.shapes import CheaperSteps
+from mlx_dataprep.preflight.layout import Batching
 from mlx_dataprep.preflight.machine import this_device
 from mlx_dataprep.preflight.run import preflight
-from mlx_dataprep.preflight.token_batches import EMPTY, token_batches
-from mlx_dataprep.preflight.workload import SplitCounts
+from mlx_dataprep.records import Kind
 from mlx_dataprep.settings.merge import load_settings
 from mlx_dataprep.storage.cache import Cache
+from mlx_dataprep.trainer.batches import Batcher
 from mlx_dataprep.version import versions
 
 TOLERANCE = 0.15
@@ -52,6 +61,8 @@ DELTA = F32 | {
     "linear_conv_kernel_dim": 4,
     "full_attention_interval": 4,
 }
+NARROW_DELTA = DELTA | {"linear_key_head_dim": 4, "linear_value_head_dim": 4, "head_dim": 8}
+LOOP = {"chunked_recurrence": False}
 CONVOLUTION = {
     "norm_eps": 1e-5,
     "conv_bias": False,
@@ -114,9 +125,33 @@ SHAPES = {
         ("qwen3_5", 64, 4, 500, DELTA, 1, 160, {}),
         ("qwen3_5", 64, 4, 500, DELTA | {"linear_num_key_heads": 4}, 2, 96, CHECKPOINT),
         ("qwen3_5", 64, 8, 500, DELTA | {"linear_key_head_dim": 128}, 1, 64, {"num_layers": 6}),
-        ("qwen3_5", 64, 4, 2000, DELTA | {"torch_dtype": "bfloat16"}, 1, 224, LEAN | CHECKPOINT),
+        ("qwen3_5", 64, 4, 2000, DELTA | {"torch_dtype": "bfloat16"}, 1, 224, LEAN | CHECKPOINT | LOOP),
         ("qwen3_5", 64, 4, 500, DELTA | {"torch_dtype": "bfloat16"}, 1, 192, {"num_layers": 3}),
         ("lfm2", 128, 4, 2000, CONVOLUTION | F32, 2, 256, {}),
+        ("qwen3_5", 64, 4, 500, DELTA, 1, 512, EXACT),
+        ("qwen3_5", 64, 8, 2000, DELTA | {"linear_key_head_dim": 64}, 2, 384, LEAN | CHECKPOINT),
+        ("qwen3_5", 64, 4, 500, DELTA | {"torch_dtype": "bfloat16"}, 4, 256, EXACT | CHECKPOINT | {"shared": 192}),
+    ],
+    "shared": [
+        ("qwen3", 128, 4, 2000, F32, 8, 320, LEAN | {"shared": 230}),
+        ("llama", 64, 6, 1000, F32, 8, 510, EXACT | CHECKPOINT | {"shared": 380}),
+        ("gemma3_text", 64, 6, 4000, GEMMA | F32, 4, 256, LEAN | CHECKPOINT | {"shared": 160}),
+    ],
+    "preference": [
+        ("qwen3", 128, 4, 8000, F32, 2, 256, {"objective": "dpo"}),
+        ("llama", 64, 6, 16000, F32, 1, 768, CHECKPOINT | {"objective": "dpo"}),
+        ("qwen2", 128, 4, 2000, BITS_4, 2, 160, CHECKPOINT | {"objective": "dpo", "loss": "full"}),
+        ("llama", 64, 4, 4000, F32, 4, 256, {"objective": "orpo", "shared": 128}),
+        ("gemma2", 64, 4, 6000, GEMMA | F32, 2, 256, CHECKPOINT | {"objective": "simpo", "grad_accumulation_steps": 2}),
+        ("mistral", 64, 4, 4000, F32, 4, 192, {"objective": "kto"}),
+        ("qwen3", 64, 4, 4000, F32, 12, 256, CHECKPOINT | {"objective": "kto", "batch_tokens": 768}),
+    ],
+    # Each row is a batch, and 32 tokens longer than the one before.
+    "traces": [
+        ("qwen3", 16, 36, 100, F32, 6, 20, EXACT | {"num_layers": 16}),
+        ("llama", 16, 32, 100, F32, 6, 20, EXACT | CHECKPOINT),
+        ("qwen3_5", 16, 24, 100, NARROW_DELTA, 6, 40, EXACT | CHECKPOINT | {"num_layers": 16}),
+        ("qwen3_5", 16, 8, 100, NARROW_DELTA, 6, 20, EXACT | LOOP),
     ],
 }
 
@@ -160,77 +195,109 @@ def row_lengths(rows, tokens, batch_tokens):
     return np.geomspace(min(8, tokens), tokens, rows).round().astype(int) if batch_tokens else np.full(rows, tokens)
 
 
-def exact_mask(job):
-    """The loss and the batches of a run under --train-on, as arguments for mlx-lm's loop."""
+def random_sequences(lengths, shared, objective):
+    """Rows whose first `shared` tokens are the same. A pair's answers differ, and the second is a little shorter."""
+    random, rows = np.random.default_rng(0), []
+    for number, length in enumerate(lengths):
+        ids, trained = random.integers(100, size=length), np.arange(length) >= length - length // 4
+        ids[:shared] = 7
+        rows.append([MaskedSequence(ids, trained, not objective.is_labelled or number % 2 == 0)])
+        if objective.is_preference and not objective.is_labelled:
+            rows[-1].append(MaskedSequence(np.where(trained, ids + 1, ids)[:-2], trained[:-2], False))
+    return Sequences.of(rows, max(lengths))
+
+
+def own_step(work, lengths, shared):
+    """What `train` runs under an exact mask, as replacements for mlx-lm's `train` and `evaluate`."""
     import mlx.core as mx
-    from mlx_lm.tuner.trainer import default_loss
 
-    from mlx_dataprep.objectives import lean_loss
+    from mlx_dataprep.objectives.checkpointing import checkpoint_layers
+    from mlx_dataprep.trainer.step import TrainingStep
 
-    lengths, limit = np.array(job["lengths"]), job["trainer"]["max_seq_length"]
-    if job["batch_tokens"]:
-        planned = token_batches(lengths, lengths // 4, job["batch_tokens"])
-        batches = [planned.batch(step) for step in range(len(planned))]
-    else:
-        width = min(1 + 32 * -(-lengths.max() // 32), limit)
-        batches = [(np.arange(len(lengths)), int(width), int((lengths // 4).sum()))]
+    batcher = Batcher(random_sequences(lengths, shared, work.objective), work.objective, work.batching)
+    trainer = work.trainer
 
-    def iterate_batches(loop=False, **_):
-        for rows, width, size in cycle(batches) if loop else batches:
-            ends = np.where(rows == EMPTY, 0, lengths[rows])[:, None]
-            starts, columns = ends - ends // 4, np.arange(width)
-            positions = lean_loss.trained_positions((starts <= columns) & (columns < ends), size)
-            mask = positions if job["lean"] else np.hstack([starts, ends - 1])
-            yield mx.array(np.random.randint(100, size=(len(rows), width), dtype=np.int32)), mx.array(mask)
+    def train(*, model, optimizer, **_):
+        if work.objective.needs_reference:
+            batcher.reference = batcher.log_probs(model).log_probs
+        if trainer.grad_checkpoint:
+            checkpoint_layers(model)
+        model.train()
+        step = TrainingStep(model, optimizer, work.objective, trainer.grad_accumulation_steps, None)
+        for done, batch in zip(range(1, trainer.iters + 1), batcher.training(), strict=False):
+            mx.eval(step(batch, update=done % trainer.grad_accumulation_steps == 0), step.state)
+            mx.clear_cache()
+            resident.append(psutil.Process().memory_info().rss)
 
-    return {"loss": lean_loss.loss if job["lean"] else default_loss, "iterate_batches": iterate_batches}
+    def evaluate(*, model, **_):
+        model.eval()
+        return float(np.mean([work.objective.loss(model, batch)[0].item() for batch in batcher.one_pass()]))
+
+    resident = []
+    return train, evaluate, resident
 
 
-def measure(job):
-    """Train in this process. Each shape needs its own, since checkpointing changes a model's class for good."""
+def measure(work, lengths, shared):
+    """Train in this process. Each shape needs its own, since checkpointing changes a model's class for good.
+
+    Returns MLX's peak, and how much the process grew in each step after the second.
+    """
     import mlx.core as mx
     from mlx_lm import lora
     from mlx_lm.utils import load_model
 
-    args = SimpleNamespace(**job["trainer"])
+    from mlx_dataprep.objectives import chunked_recurrence
+
+    args, resident = SimpleNamespace(**asdict(work.trainer)), []
     model, _ = load_model(Path(args.model), trust_remote_code=args.trust_remote_code)
-    rows = RandomRows((np.random.randint(100, size=length).tolist(), 0) for length in job["lengths"])
-    if job["exact"]:
-        lora.train, lora.evaluate = (partial(loop, **exact_mask(job)) for loop in (lora.train, lora.evaluate))
-    if args.train:
-        lora.train_model(args, model, rows, RandomRows())
-    else:
-        lora.evaluate_model(args, model, rows)
-    Path(job["result"]).write_text(str(mx.get_peak_memory()))
+    rows = RandomRows((np.random.randint(100, size=length).tolist(), 0) for length in lengths)
+    if work.objective.name != "stock":
+        lora.train, lora.evaluate, resident = own_step(work, lengths, shared)
+    form = chunked_recurrence.compare(model).form if work.in_chunks else None
+    mx.reset_peak_memory()
+    with chunked_recurrence.used(form), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        if args.train:
+            lora.train_model(args, model, rows, RandomRows())
+        else:
+            lora.evaluate_model(args, model, rows)
+    return mx.get_peak_memory(), np.diff(resident[1:])
 
 
-def compare(label, settings, model, rows, tokens):
+def compare(label, settings, model, rows, tokens, shared=0, *, traces=False):
     """Print one line. Return the estimate's relative error, or None if the line is a miss of another kind."""
     trainer, options = settings.trainer, settings.options
+    kind = {None: Kind.CHAT, "sft": Kind.CHAT, "kto": Kind.KTO}.get(options.objective, Kind.PREFERENCE)
+    objective = choose_objective(options, kind)
     lengths = row_lengths(rows, min(tokens, trainer.max_seq_length), options.batch_tokens)
-    splits = {"train" if trainer.trains else "test": SplitCounts(lengths, np.ones(rows, int), lengths // 4)}
-    steps = len(token_batches(lengths, lengths // 4, options.batch_tokens)) if options.batch_tokens else 1
-    settings = settings.with_values(iters=max(2 * trainer.grad_accumulation_steps, 2 + steps), epochs=None, fit=False)
+    if traces:
+        lengths = tokens + 32 * np.arange(rows)
+    batching = Batching(1, trainer.max_seq_length, steps=CheaperSteps(shared_start=True))
+    sizes = Batcher(random_sequences(lengths, shared, objective), objective, batching).sizes
     # As in a launch, the estimate is for this machine's device, whatever machine the recipe names.
-    settings = settings.with_values(machine=None, memory=None)
-    plan = preflight(settings, model, splits, frozen_bytes=0, launching=False, cache=Cache()).plan
-    with tempfile.TemporaryDirectory() as scratch:
-        result = Path(scratch, "peak")
-        run = {"model": str(fetch_weights(model)), "adapter_path": scratch, "train": trainer.trains}
-        job = {"trainer": asdict(settings.trainer) | run, "lengths": lengths.tolist(), "result": str(result)}
-        job |= {"exact": bool(options.train_on), "lean": plan.loss == "lean", "batch_tokens": options.batch_tokens}
-        done = subprocess.run([sys.executable, __file__, "--job", json.dumps(job)], capture_output=True, text=True)
-        if done.returncode:
-            print(f"| {label} | failed: {(done.stderr.strip().splitlines() or [done.returncode])[-1]} | | | |")
+    settings = settings.with_values(machine=None, memory=None, epochs=None, fit=False, iters=100)
+    splits = {"train" if trainer.trains else "test": sizes}
+    planned = preflight(settings, model, splits, frozen_bytes=0, launching=False, cache=Cache(), kind=kind)
+    plan, chosen = planned.plan, planned.chosen
+    iters = plan.batches if traces else max(2 * trainer.grad_accumulation_steps, 2 + plan.batches)
+    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        run = replace(trainer, model=str(fetch_weights(model)), adapter_path=scratch, train=trainer.trains, iters=iters)
+        batching = chosen.batching(chosen.loss.lean)
+        work = SimpleNamespace(trainer=run, objective=objective, batching=batching, in_chunks=chosen.in_chunks)
+        try:
+            measured, growth = pool.submit(measure, work, lengths, shared).result()
+        except Exception as error:
+            print(f"| {label} | failed: {error!r} | | | |")
             return None
-        measured = int(result.read_text())
-    error = plan.peak_bytes and plan.peak_bytes / measured - 1
-    estimate = f"{plan.peak_bytes / 2**20:,.1f} | {error:+.1%}" if plan.peak_bytes else f"{plan.not_modelled} |"
-    print(f"| {label} | {measured / 2**20:,.1f} | {estimate} | {plan.least_bytes / 2**20:,.1f} |", flush=True)
-    return error if plan.least_bytes <= measured else None
+    estimated, least = plan.peak_bytes, plan.least_bytes
+    if traces:
+        measured, estimated, least = growth.mean(), plan.trace_bytes / plan.distinct_shapes, 0
+    error = estimated and estimated / measured - 1
+    estimate = f"{estimated / 2**20:,.1f} | {error:+.1%}" if estimated else f"{plan.not_modelled} |"
+    print(f"| {label} | {measured / 2**20:,.1f} | {estimate} | {least / 2**20:,.1f} |", flush=True)
+    return error if least <= measured else None
 
 
-def compare_shape(architecture, hidden, layers, vocabulary, more, rows, tokens, flags):
+def compare_shape(architecture, hidden, layers, vocabulary, more, rows, tokens, flags, *, traces):
     precision = f"{more['quantization']['bits']}-bit" if "quantization" in more else more.get("torch_dtype", "bfloat16")
     shown = {name: value for name, value in flags.items() if name not in ("train_on", "adapter_path")}
     notes = [name if value is True or isinstance(value, dict) else f"{name} {value}" for name, value in shown.items()]
@@ -239,8 +306,8 @@ def compare_shape(architecture, hidden, layers, vocabulary, more, rows, tokens, 
     )
     with tempfile.TemporaryDirectory() as folder:
         write_model(Path(folder), architecture, hidden, layers, vocabulary, more)
-        settings = load_settings({"batch_size": rows, "num_layers": layers} | flags)
-        return compare(label, settings, resolve_model(folder), rows, tokens)
+        settings = load_settings({"batch_size": 1 if traces else rows, "num_layers": layers} | flags | {"shared": None})
+        return compare(label, settings, resolve_model(folder), rows, tokens, flags.get("shared", 0), traces=traces)
 
 
 def compare_model(args):
@@ -259,16 +326,13 @@ def main():
     parser.add_argument("--model", help="a model on the Hub, or a local folder")
     parser.add_argument("--width", type=int, nargs="+", help="tokens in a row; by default max_seq_length")
     parser.add_argument("--shapes", choices=SHAPES, default="held-out")
-    parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.job:
-        return measure(args.job)
     device = this_device()
     print(device.name, "Metal" if device.working_set else "CPU", *(f"{k} {v}" for k, v in versions().items()), sep=", ")
     print("\n| Shape | Measured, MiB | Estimate, MiB | Error | Lower bound, MiB |\n|---|--:|--:|--:|--:|")
     try:
         real = args.config or args.model
-        errors = compare_model(args) if real else [compare_shape(*shape) for shape in SHAPES[args.shapes]]
+        errors = compare_model(args) if real else [compare_shape(*shape, traces=args.shapes == "traces") for shape in SHAPES[args.shapes]]
     except DataprepError as error:
         sys.exit(str(error))
     good = sum(error is not None and abs(error) <= TOLERANCE for error in errors)

@@ -114,7 +114,7 @@ def _run_plan(result: "Preflight", faults: list[Fault]) -> RunPlan:
 
     settings, plan, notes = result.chosen.settings, result.plan, []
     if plan and plan.fitted and not settings.options.fit:
-        notes.append(f"Compiled steps are large for this model, so the run takes {fitted_text(plan.fitted)}.")
+        notes.append(f"Compiled steps are large for this model, so it gets --max-shapes {settings.options.max_shapes}.")
     elif plan and plan.fitted:
         about = "about " * bool(result.chosen.batch_tokens)
         kept = f" Rows per update and passes over the data stay {about}the same." * bool(plan.iters)

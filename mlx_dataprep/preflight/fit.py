@@ -18,31 +18,32 @@ _SHORTEST = 128
 _FEWEST_SHAPES = 4
 _DEAR_TRACES = 2**31  # bytes. It is the same on every machine, so that a command always gets the same batches.
 _DEAR_SHARE = 0.1  # of the budget, under --fit
-_SIZES = ("grad_checkpoint", "batch_size", "batch_tokens")
+_SIZES = ("grad_checkpoint", "batch_size", "batch_tokens", "max_shapes")
 # Settings that count batches. They grow as batches shrink, so that they still cover as many rows.
 _INTERVALS = ("steps_per_report", "steps_per_eval", "save_every", "val_batches", "test_batches")
-_CHOSEN = (*_SIZES, "grad_accumulation_steps", "iters", "max_shapes")
+_CHOSEN = (*_SIZES, "grad_accumulation_steps", "iters")
 _ADVISED = (*_CHOSEN, "train_on", "chunked_recurrence", "loss", "fine_tune_type", "num_layers", "max_seq_length")
 _SMALLER_MODEL = "Use a smaller or more tightly quantized model, or a Mac with more memory."
 
 
-def with_few_shapes(work: Workload) -> Workload:
-    """The run with as many batch shapes as it can afford to compile. The stock widths cannot be merged."""
+def affordable_shapes(work: Workload) -> int | None:
+    """The run's --max-shapes: as given, or fewer than the default if that many would be dear to compile."""
     options = work.settings.options
     if options.max_shapes or not work.exact:
-        return work
+        return options.max_shapes
     room = min(_DEAR_TRACES, _DEAR_SHARE * work.budget.size) if options.fit and not _fits(work) else _DEAR_TRACES
     fewer, most = work, MAX_SHAPES
     while fewer.trace_bytes > room and most > _FEWEST_SHAPES:
         most //= 2
         fewer = work.changed(max_shapes=most)
-    return fewer if fewer.trace_bytes < work.trace_bytes else work
+    return most if fewer.trace_bytes < work.trace_bytes else None
 
 
-def ladder(work: Workload) -> list[Workload]:
+def ladder(work: Workload, max_shapes: int | None = None) -> list[Workload]:
     """The run itself, then ever lighter ones with the same rows per update and the same passes over the data."""
-    trainer, steps = work.settings.trainer, [work]
-    checkpoint = {"grad_checkpoint": True} if trainer.trains else {}
+    trainer, always = work.settings.trainer, {"max_shapes": max_shapes} if max_shapes else {}
+    steps = [resized(work, always) if always else work]
+    checkpoint = always | ({"grad_checkpoint": True} if trainer.trains else {})
     if trainer.trains and not trainer.grad_checkpoint:
         steps.append(resized(work, checkpoint))
     if tokens := work.batch_tokens:

@@ -55,8 +55,9 @@ class Preflight:
         """The run with the batch sizes and the number of shapes that were chosen earlier."""
         if not self.plan:
             return self
-        given = self.given.changed(max_shapes=values.get("max_shapes", self.given.settings.options.max_shapes))
-        return self._replanned(self.given, fit.resized(given, values))
+        if not self.given.settings.options.fit and values.keys() == {"max_shapes"}:
+            return self._replanned(self.given, self.given.changed(**values))
+        return self._replanned(self.given, fit.resized(self.given, values))
 
     def without(self, steps: Collection[str]) -> "Preflight":
         """The run without these cheaper steps. With --fit it steps down as far as that needs."""
@@ -78,7 +79,7 @@ class Preflight:
         def weight(work: Workload) -> tuple[int, bool]:
             return work.batch_tokens or work.settings.trainer.batch_size, not work.settings.trainer.grad_checkpoint
 
-        steps = fit.ladder(self.given.changed(max_shapes=self.chosen.settings.options.max_shapes)) if self.plan else []
+        steps = fit.ladder(self.given, self.chosen.settings.options.max_shapes) if self.plan else []
         return [self.chosen, *(work for work in steps if weight(work) < weight(self.chosen))]
 
     def _replanned(self, given: Workload, chosen: Workload) -> "Preflight":
@@ -101,9 +102,11 @@ def preflight(
     given = Workload(settings, splits, ranks(settings.options), estimator, budget, kind)
     chosen = given = given.changed(iters=min(settings.trainer.iters, MAX_ITERS))
     if given.main in given.used:
-        chosen = fit.with_few_shapes(given)
+        max_shapes = fit.affordable_shapes(given)
         if settings.options.fit:
-            chosen = fit.first_that_fits(fit.ladder(chosen))
+            chosen = fit.first_that_fits(fit.ladder(given, max_shapes))
+        elif max_shapes:
+            chosen = given.changed(max_shapes=max_shapes)
     return _planned(given, chosen, frozen_bytes, launching)
 
 

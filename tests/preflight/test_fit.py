@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from plans import config_only, run, shape, verdicts
 
-from mlx_dataprep.preflight.token_batches import token_batches
+from mlx_dataprep.preflight.layout import Batching, lay_out
 from mlx_dataprep.reports.plan import plan_lines
 
 ROWS = [500] * 16
@@ -13,7 +13,7 @@ EXACT = {"train_on": "assistant"}
 
 
 def peak(train=ROWS, **flags):
-    return run(train=train, **flags).plan.peak_bytes
+    return run(train=train, **flags).plan.needed_bytes
 
 
 def budget_for(size):
@@ -54,13 +54,13 @@ def test_the_plan_of_token_batches_is_what_the_trainer_gets(hosts):
     names = ",".join(["127.0.0.1"] * hosts)
     result = run(train=MIXED, batch_tokens=600, max_seq_length=250, epochs=2, hosts=names, loss="full", **EXACT)
     lengths = np.minimum(MIXED, 250)
-    real = token_batches(lengths, MIXED // 4, 600, hosts)
-    batches = [real.batch(step, host) for step in range(len(real)) for host in range(hosts)]
+    real = lay_out(shape(MIXED), Batching(1, 250, 600, hosts))
+    batches = [real.shape(step, host) for step in range(len(real)) for host in range(hosts)]
     plan = result.plan
     assert (result.faults, plan.rows_never_trained, plan.real_tokens) == ([], 0, lengths.sum())
     assert (plan.batches, plan.iters, plan.widest_batch) == (len(real), 2 * len(real), [2, 250])
-    assert plan.padded_tokens == sum(len(batch.rows) * batch.width for batch in batches)
-    assert plan.distinct_shapes == len({(len(batch.rows), *batch[1:]) for batch in batches})
+    assert plan.padded_tokens == sum(batch.rows * batch.width for batch in batches)
+    assert plan.distinct_shapes == len(set(batches))
 
 
 def test_the_fullest_token_batch_counts_as_well_as_the_widest():

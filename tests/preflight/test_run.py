@@ -120,9 +120,9 @@ def test_what_is_not_modelled_is_said_and_blocks_nothing(config, words):
 def test_the_lower_bound_and_an_estimate_far_over_the_budget_block():
     plan = run().plan
     assert "at least" in run(memory=str(plan.least_bytes - 1)).faults[0].message
-    assert verdicts(run(memory=str(int(plan.peak_bytes / 1.51)))) == [("out-of-memory", False)]
-    assert verdicts(run(memory=str(int(plan.peak_bytes / 1.49)))) == [("memory-tight", False)]
-    assert run(memory=str(plan.peak_bytes * 2)).faults == []
+    assert verdicts(run(memory=str(int(plan.needed_bytes / 1.51)))) == [("out-of-memory", False)]
+    assert verdicts(run(memory=str(int(plan.needed_bytes / 1.49)))) == [("memory-tight", False)]
+    assert run(memory=str(plan.needed_bytes * 2)).faults == []
 
 
 def test_this_machines_memory_blocks_only_a_launch():
