@@ -210,9 +210,9 @@ def random_sequences(lengths, shared, objective):
 def own_step(work, lengths, shared):
     """What `train` runs under an exact mask, as replacements for mlx-lm's `train` and `evaluate`."""
     import mlx.core as mx
+    from mlx_dataprep.trainer.step import TrainingStep
 
     from mlx_dataprep.objectives.checkpointing import checkpoint_layers
-    from mlx_dataprep.trainer.step import TrainingStep
 
     batcher = Batcher(random_sequences(lengths, shared, work.objective), work.objective, work.batching)
     trainer = work.trainer
@@ -332,7 +332,11 @@ def main():
     print("\n| Shape | Measured, MiB | Estimate, MiB | Error | Lower bound, MiB |\n|---|--:|--:|--:|--:|")
     try:
         real = args.config or args.model
-        errors = compare_model(args) if real else [compare_shape(*shape, traces=args.shapes == "traces") for shape in SHAPES[args.shapes]]
+        errors = (
+            compare_model(args)
+            if real
+            else [compare_shape(*shape, traces=args.shapes == "traces") for shape in SHAPES[args.shapes]]
+        )
     except DataprepError as error:
         sys.exit(str(error))
     good = sum(error is not None and abs(error) <= TOLERANCE for error in errors)

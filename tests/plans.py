@@ -8,6 +8,7 @@ import numpy as np
 from mlx_dataprep.model.files import ModelFiles
 from mlx_dataprep.preflight.row_sizes import RowSizes
 from mlx_dataprep.preflight.run import preflight
+from mlx_dataprep.records import Kind
 from mlx_dataprep.settings.merge import load_settings
 from mlx_dataprep.storage.cache import Cache
 
@@ -23,6 +24,15 @@ SMALL = {
     "vocab_size": 1000,
     "rms_norm_eps": 1e-5,
     "torch_dtype": "bfloat16",
+}
+DELTA = {
+    "model_type": "qwen3_5",
+    "num_hidden_layers": 4,
+    "linear_num_value_heads": 4,
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "head_dim": 16,
 }
 QWEN3_4B = {
     "model_type": "qwen3",
@@ -53,11 +63,11 @@ def config_only(weight_bytes=None, **changes):
     return ModelFiles("model", None, Path("model"), weight_bytes)
 
 
-def run(model=None, train=(30,) * 8, *, splits=None, launching=False, frozen_bytes=0, **flags):
+def run(model=None, train=(30,) * 8, *, splits=None, launching=False, frozen_bytes=0, kind=Kind.CHAT, **flags):
     settings = load_settings({"num_layers": 2} | ({} if "epochs" in flags else {"iters": 4}) | flags)
     splits = {"train": shape(train)} | (splits or {})
     model = model or config_only()
-    return preflight(settings, model, splits, frozen_bytes=frozen_bytes, launching=launching, cache=Cache())
+    return preflight(settings, model, splits, frozen_bytes=frozen_bytes, launching=launching, cache=Cache(), kind=kind)
 
 
 def verdicts(result):

@@ -78,16 +78,51 @@ def test_only_ids_that_rows_use_must_be_in_the_embedding(model):
     assert (finding.rule, finding.severity, finding.line) == ("invalid-setting", "error", 3)
 
 
-def test_pairs_get_a_note_in_place_of_a_plan(tiny):
-    report = check(write_jsonl(Path("train.jsonl"), [{"prompt": "A?", "chosen": "B.", "rejected": "C."}]), **tiny)
-    assert (report.ok, report.plan) == (True, None)
-    assert "cannot train" in report.notes[0]
-    assert "no memory plan" in report.notes[0]
+PAIRS = [{"prompt": f"{n} {words(30, n)}?", "chosen": "Yes.", "rejected": "No, never."} for n in range(4)]
+LABELLED = [{"prompt": f"{words(5, n)}?", "completion": words(3, -n), "label": n % 2 == 0} for n in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings", "objective", "batches"),
+    [
+        (PAIRS, {"batch_size": 2}, "dpo", 2),
+        (PAIRS, {"objective": "simpo", "gamma": 1, "batch_tokens": 4000}, "simpo", 1),
+        (LABELLED, {"batch_size": 2, "beta": 0.2}, "kto", 2),
+        (LABELLED, {"objective": "sft"}, "sft", 2),
+    ],
+)
+def test_preference_rows_get_a_plan_with_no_flag_for_the_mask(tiny, rows, settings, objective, batches):
+    report = check(write_jsonl(Path("train.jsonl"), rows), **tiny | settings, iters=2)
+    assert (report.ok, report.plan.objective, report.plan.batches) == (True, objective, batches)
+    assert not {"invalid-setting", "ignored-setting"} & report.counts.keys()
+    assert report.plan.peak_bytes > report.plan.least_bytes
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings", "rule", "severity"),
+    [
+        (chats(4), {"objective": "dpo"}, "invalid-setting", "error"),
+        (PAIRS, {"objective": "kto"}, "invalid-setting", "error"),
+        (LABELLED, {"objective": "orpo"}, "invalid-setting", "error"),
+        (LABELLED, {}, "invalid-setting", "warning"),  # a batch of one row
+        (chats(4), {"beta": 0.1}, "ignored-setting", "warning"),
+        (PAIRS, {"gamma": 0}, "ignored-setting", "warning"),
+    ],
+)
+def test_an_objective_must_suit_the_rows_and_its_settings(rows, settings, rule, severity):
+    report = check(write_jsonl(Path("train.jsonl"), rows), batch_size=1, **settings)
+    assert (rule, severity) in rules(report)
+    assert report.suggestion is None
+
+
+def test_pairs_among_other_rows_fail_without_a_crash(tiny):
+    for rows in ([*PAIRS, *chats(1)], [*chats(4), PAIRS[0]]):
+        assert not check(write_jsonl(Path("train.jsonl"), rows), **tiny).ok
 
 
 def test_fit_says_what_it_chose(data, tiny):
     settings = tiny | {"batch_size": 8, "epochs": 2}
-    report = check(data, **settings, fit=True, memory=str(check(data, **settings).plan.peak_bytes // 2))
+    report = check(data, **settings, fit=True, memory=str(check(data, **settings).plan.needed_bytes // 2))
     size = report.plan.fitted["batch_size"]
     assert f"--grad-checkpoint --batch-size {size} --grad-accumulation-steps {8 // size}." in report.notes[0]
     assert (report.findings, report.plan.epochs) == ([], 2)

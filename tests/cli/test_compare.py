@@ -1,6 +1,7 @@
 """`compare`: one dataset, several models."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -43,6 +44,15 @@ def test_the_table_and_the_page(data, model, model_with):
     write_comparison(result, Path("out.html"))
     assert "&lt;b&gt;@one" in Path("out.html").read_text()
     assert "<b>@one" not in Path("out.html").read_text()
+
+
+def test_each_model_gets_its_hours(data, model):
+    def text(**flags):
+        settings = load_settings(SETTINGS | {"overflow": "drop", "iters": 10**6} | flags)
+        return comparison_text(compare_models([str(data)], [str(model)], settings))
+
+    assert re.search(r"^Time +[\d.]+ to [\d.]+ hours$", text(machine="m4-16gb"), re.MULTILINE)
+    assert "--machine m4-16gb" in text()
 
 
 def test_a_frozen_copy_brings_its_settings(model, model_with):

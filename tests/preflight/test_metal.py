@@ -5,19 +5,10 @@ from dataclasses import asdict
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
-from plans import QWEN3_4B, config_only, run, verdicts
+from plans import DELTA, QWEN3_4B, config_only, run, verdicts
 
 GIB = 2**30
 WIDE_HEADS = {"hidden_size": 256, "head_dim": 64, "max_position_embeddings": 8192}
-DELTA = {
-    "model_type": "qwen3_5",
-    "num_hidden_layers": 4,
-    "linear_num_value_heads": 4,
-    "linear_num_key_heads": 2,
-    "linear_key_head_dim": 32,
-    "linear_value_head_dim": 32,
-    "head_dim": 16,
-}
 
 
 def mac_plan(config, length=4096, **flags):

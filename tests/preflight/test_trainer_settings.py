@@ -51,6 +51,10 @@ def test_sound_settings_pass(recipe):
     [
         (LORA + ", alpha: 16}", "unknown-setting", "scale: 4"),
         (LORA + ", target_modules: [q]}", "unknown-setting", "Use keys"),
+        (LORA + ", target_modules: all-linear}", "unknown-setting", "Without keys"),
+        (LORA + ", lora_alpha: 16}", "unknown-setting", "scale: 4"),
+        (LORA + ", use_dora: true}", "unknown-setting", "fine_tune_type: dora"),
+        (LORA + ", task_type: CAUSAL_LM}", "unknown-setting", "PEFT's"),
         (LORA + ", 3: 4}", "unknown-setting", "Remove it"),
         (LORA + ", keys: self_attn.q_proj}", "invalid-setting", "list of module names"),
         (LORA + ", keys: []}", "invalid-setting", "list of module names"),
