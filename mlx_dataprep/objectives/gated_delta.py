@@ -22,6 +22,7 @@ CHUNK = 64  # a power of two
 _SMALLEST_GATE = 1e-12  # a gate can round to 0, which has no logarithm
 _KERNEL_STATES = 2**26  # numbers that one call of the backward kernel may store
 _SHORTEST_PIECE = 16
+_MOST_PARTS = 8
 
 
 def in_chunks(q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any, size: int = CHUNK) -> tuple[Any, Any]:
@@ -42,9 +43,8 @@ def in_chunks(q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any, size: int =
     rows, value_size, key_size = state.shape[0], *state.shape[2:]
     state = _transposed(state.astype(mx.float32)).reshape(1, rows, k.shape[2], -1, key_size, value_size)
     outputs = []
-    # Split, not sliced: the gradient of each slice would be as large as the whole array.
     for queries, reads, writes, values, solve, scores, decay in zip(
-        *(mx.split(x, len(x)) for x in per_chunk), strict=True
+        *(_pieces(x, 1, 0) for x in per_chunk), strict=True
     ):
         updates = solve @ (values - reads @ state)
         outputs.append(queries @ state + scores @ updates)
@@ -60,13 +60,25 @@ def with_kernel(q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any, size: int
     the gates to the queries' type, and in 16 bits a gate of 0.999 would be 1.
     """
     size = size or max(_KERNEL_STATES // state.size, _SHORTEST_PIECE)
-    cuts = list(range(size, q.shape[1], size))
     inputs = [x.astype(mx.float32) for x in (q, k, v, g, beta)]
     outputs = []
-    for piece in zip(*(mx.split(x, cuts or 1, axis=1) for x in inputs), strict=True):
+    for piece in zip(*(_pieces(x, size, 1) for x in inputs), strict=True):
         output, state = mx.fast.gated_delta_update(*piece, state)
         outputs.append(output.astype(q.dtype))
     return mx.concatenate(outputs, axis=1), state
+
+
+def _pieces(array: Any, size: int, axis: int) -> list[Any]:
+    """Cut an array into pieces of `size`, a few parts at a time.
+
+    MLX splits into many parts by slicing, and the gradient of each slice is as large as the whole array.
+    """
+    length = array.shape[axis]
+    if length <= size:
+        return [array]
+    part = size * -(-length // (size * _MOST_PARTS))
+    parts = mx.split(array, list(range(part, length, part)), axis)
+    return [piece for each in parts for piece in _pieces(each, size, axis)]
 
 
 def _chunked(array: Any, key_heads: int, size: int) -> Any:

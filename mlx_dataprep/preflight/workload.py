@@ -10,13 +10,12 @@ import numpy as np
 from mlx_dataprep.objectives.objective import Objective, choose_objective
 from mlx_dataprep.objectives.shapes import BatchShape, CheaperSteps
 from mlx_dataprep.preflight.batches import BatchPlan, plan_pass
-from mlx_dataprep.preflight.layout import Batching, Layout, lay_out
+from mlx_dataprep.preflight.layout import Batching, BatchLayout, lay_out
 from mlx_dataprep.preflight.machine import Budget
 from mlx_dataprep.preflight.memory import Blueprint, Cost, Estimator, Step, Tuning
 from mlx_dataprep.preflight.optimizer import optimizer_faults
 from mlx_dataprep.preflight.row_sizes import RowSizes
 from mlx_dataprep.preflight.scoring import scoring_batching
-from mlx_dataprep.preflight.token_batches import MAX_SHAPES
 from mlx_dataprep.preflight.trainer_settings import lora_faults, uses_epochs
 from mlx_dataprep.records import Kind
 from mlx_dataprep.settings.merge import Settings
@@ -100,16 +99,8 @@ class Workload:
         return self._batches[name, lean]
 
     def batching(self, lean: bool = False) -> Batching:
-        trainer, options = self.settings.trainer, self.settings.options
-        return Batching(
-            trainer.batch_size,
-            trainer.max_seq_length,
-            self.batch_tokens,
-            self.ranks,
-            self._sharing._replace(lean=lean),
-            by_start=options.order == "prefix",
-            max_shapes=options.max_shapes or MAX_SHAPES,
-        )
+        batching = Batching.of(self.settings, self.ranks, self._sharing._replace(lean=lean))
+        return batching._replace(batch_tokens=self.batch_tokens)
 
     @cached_property
     def tuning(self) -> Tuning:
@@ -218,7 +209,7 @@ class Workload:
         """The steps over a split that can need the most memory."""
         return self._steps_of(self.batches(name, lean=lean).layout, trains=name == "train")
 
-    def _steps_of(self, layout: Layout, *, trains: bool) -> list[Step]:
+    def _steps_of(self, layout: BatchLayout, *, trains: bool) -> list[Step]:
         trainer = self.settings.trainer
         step = Step(BatchShape(0, 0), trains, self.objective.name, metal=self.budget.metal, in_chunks=self.in_chunks)
         if trains:

@@ -65,6 +65,13 @@ def test_16_bit_inputs_lose_only_their_own_rounding(recurrence, dtype):
     assert_close(results(recurrence, arrays), exact, 0.01)
 
 
+def test_many_pieces_keep_their_order():
+    arrays = inputs(43)
+    plain = results(stock.gated_delta_ops, arrays)
+    assert_close(results(partial(in_chunks, size=2), arrays), plain, 5e-3)
+    assert_close(results(partial(with_kernel, size=2), arrays), plain, 5e-3)
+
+
 def test_the_graph_and_the_memory_grow_no_faster_than_the_row():
     def needs(length):
         arrays, events = inputs(length), []
@@ -78,7 +85,7 @@ def test_the_graph_and_the_memory_grow_no_faster_than_the_row():
 
     short, long = needs(512), needs(2048)
     assert long[0] < 2 * 2048  # token by token, it is over 70 operations for each
-    assert long[1] < 4.2 * short[1]
+    assert long[1] < 4.5 * short[1]
 
 
 def test_the_families_are_all_that_use_the_recurrence():

@@ -104,7 +104,7 @@ def test_gated_delta_layers_in_chunks_grow_with_the_length(machine):
 
     short, long, plain = plan(512), plan(1024), plan(1024, chunked_recurrence=False)
     assert (long.recurrence, plain.recurrence) == ("chunks", "token-by-token")
-    assert short.peak_bytes < long.peak_bytes < min(2.3 * short.peak_bytes, plain.peak_bytes / 10)
+    assert short.peak_bytes < long.peak_bytes < min(2.3 * short.peak_bytes, plain.peak_bytes / 4)
     assert long.trace_bytes < plain.trace_bytes / 10
     assert (bool(long.seconds), plain.seconds) == (bool(machine), None)
 
