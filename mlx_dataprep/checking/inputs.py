@@ -1,35 +1,45 @@
 """Turns the paths that the user named into sources, and opens each as JSONL blocks for the check."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mlx_dataprep.errors import SourceError, UsageError
 from mlx_dataprep.findings import Fault
 from mlx_dataprep.model.files import ModelFiles
 from mlx_dataprep.progress import SILENT, Progress
-from mlx_dataprep.records import MAX_DEPTH, SPLITS, FrozenCopy, Json, SourceFile
+from mlx_dataprep.records import MAX_DEPTH, SPLITS, FrozenCopy, Manifest, SourceFile
 from mlx_dataprep.rules.row_settings import RowSettings
 from mlx_dataprep.settings.dataset import DatasetSpec
 from mlx_dataprep.settings.merge import Settings
 from mlx_dataprep.settings.mix import flag_spec, recipe_datasets
+from mlx_dataprep.sources.archives import is_archive, is_member, open_file
 from mlx_dataprep.sources.blocks import Block, described, survey
 from mlx_dataprep.sources.containers import needs_no_staging
+from mlx_dataprep.sources.export_layouts import export_files
 from mlx_dataprep.sources.files import (
     DOCUMENTS,
     MARKDOWN_SUFFIXES,
+    SPLIT_NAMES,
     SUFFIXES,
     find_files,
     folder_specs,
+    is_folder,
     split_of,
     suffix,
 )
+from mlx_dataprep.sources.given import GivenRows, given_splits, is_path
 
 if TYPE_CHECKING:
     from mlx_dataprep.checking.staging import Staged
+
+Data = Sequence[str] | Mapping[str, GivenRows | str]  # paths, or each split's rows or path
+_BATCH_ID = re.compile(rb'"(custom_id|key)"\s*:')
 
 
 @dataclass
@@ -50,7 +60,7 @@ class ResolvedData:
     model: ModelFiles | None
     progress: Progress = SILENT
     copy: FrozenCopy | None = None  # set when the data is a frozen copy
-    earlier: Json = field(default_factory=dict)  # its manifest, or that of a folder made by `split`
+    earlier: Manifest = field(default_factory=Manifest)  # its manifest, or that of a folder made by `split`
     inputs: "list[Input] | None" = None  # from `open_inputs`, where several checks share one reading of the sources
 
 
@@ -71,12 +81,26 @@ class Input:
         return self.staged.files if self.staged else [described(self.spec.path, self.blocks)]
 
 
-def named_data(paths: Sequence[str], settings: Settings) -> list[str]:
+def data_of(argument: Any) -> Data:
+    """The data of a library call: a path, several, rows, or a map from split to a path or rows."""
+    if argument is None or is_path(argument):
+        return [] if argument is None else [os.fspath(argument)]
+    if isinstance(argument, Iterator):
+        first = list(islice(argument, 1))
+        argument = [*first, *argument] if first and is_path(first[0]) else chain(first, argument)
+    if isinstance(argument, list | tuple | set) and argument and all(map(is_path, argument)):
+        return list(map(os.fspath, argument))
+    return given_splits(argument)
+
+
+def named_data(paths: Data, settings: Settings) -> list[str]:
     """The paths from the command line, or else from `data`, which may be relative to its recipe."""
     data = settings.trainer.data
     if paths and data and "data" in settings.flags:
         raise UsageError("The data is named twice, as an argument and with --data. Keep one.")
-    if len(paths) > len(SPLITS):
+    if isinstance(paths, Mapping):
+        return []
+    if len(paths) > len(SPLITS) and not is_one_export(paths):
         raise UsageError("Name at most three files: TRAIN VALID TEST. To merge more, use 'mlx-dataprep convert'.")
     if data and (recipe := settings.origin("data")) and not os.path.exists(data):
         beside = os.path.join(os.path.dirname(recipe), data)
@@ -84,7 +108,7 @@ def named_data(paths: Sequence[str], settings: Settings) -> list[str]:
     return [os.path.expanduser(path) for path in paths or ([data] if data else [])]
 
 
-def find_sources(paths: Sequence[str], settings: Settings, progress: Progress) -> Request:
+def find_sources(paths: Data, settings: Settings, progress: Progress) -> Request:
     """The sources for the paths from `named_data`, or else for the recipe's datasets."""
     if not paths:
         request = Request(*recipe_datasets(settings))
@@ -92,13 +116,18 @@ def find_sources(paths: Sequence[str], settings: Settings, progress: Progress) -
             raise UsageError("Name the data: a folder with train.jsonl, the files themselves, or a recipe with -c.")
         return request
     request = Request([])
+    name = "the given data" if isinstance(paths, Mapping) else paths[0]
     if settings.trainer.hf_dataset or (settings.mix.get("datasets") and settings.origin("data")):
         key = "hf_dataset" if settings.trainer.hf_dataset else "datasets"
-        message = f"{key} names other data than {paths[0]}."
+        message = f"{key} names other data than {name}."
         request.faults.append(Fault("invalid-setting", message, "Keep one of the two.", file=settings.recipe))
     elif settings.mix.get("datasets"):
-        request.notes.append(f"{paths[0]} is used in place of the recipe's datasets.")
-    if len(paths) == 1 and os.path.isdir(paths[0]):
+        request.notes.append(f"{name} is used in place of the recipe's datasets.")
+    if isinstance(paths, Mapping):
+        request.specs = [_given_spec(split, rows, settings) for split, rows in paths.items()]
+    elif len(paths) > 1 and is_one_export(paths):
+        request.specs = [as_one_source(paths, flag_spec(paths[0], "train", settings.options))]
+    elif len(paths) == 1 and is_folder(paths[0]):
         request.specs = _in_folder(paths[0], settings, request.notes)
     elif len(paths) == 1 and not os.path.exists(paths[0]) and _is_hub_name(paths[0]):
         from mlx_dataprep.sources.hub import hub_specs
@@ -108,6 +137,40 @@ def find_sources(paths: Sequence[str], settings: Settings, progress: Progress) -
         splits = SPLITS if settings.trainer.trains or len(paths) > 1 else ("test",)
         request.specs = [flag_spec(path, into, settings.options) for path, into in zip(paths, splits, strict=False)]
     return request
+
+
+def _given_spec(split: str, rows: GivenRows | str, settings: Settings) -> DatasetSpec:
+    into = split or ("train" if settings.trainer.trains else "test")
+    if isinstance(rows, str):
+        return flag_spec(rows, into, settings.options)
+    return replace(flag_spec(rows.file.name, into, settings.options), rows=rows)
+
+
+def _is_export(names: Iterable[str], *, only_batch: bool = False) -> bool:
+    """Whether each file is a service's whose rows are joined. A pipe cannot be looked into."""
+    for name in names:
+        if not (os.path.isfile(name) or is_member(name)) or suffix(name) not in (".jsonl", ".json", ".csv", ".txt"):
+            return False
+        with open_file(name) as stream:
+            if only_batch and not _BATCH_ID.search(stream.read(2**20)):
+                return False
+        from mlx_dataprep.checking.staging import export_shape, first_rows_of
+
+        shape = export_shape(first_rows_of(DatasetSpec(name)))
+        if not (shape and shape.joins_rows):
+            return False
+    return True
+
+
+def is_one_export(paths: Sequence[str]) -> bool:
+    """Whether the files are a batch's requests and results, and so not one for each split."""
+    return _is_export(paths, only_batch=True)
+
+
+def as_one_source(paths: Sequence[str], spec: DatasetSpec) -> DatasetSpec:
+    folder = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in paths])
+    folder = folder if any(map(os.path.isabs, paths)) else os.path.relpath(folder)
+    return replace(spec, path=folder, data_files=tuple(os.path.relpath(path, folder) for path in paths))
 
 
 def _is_hub_name(path: str) -> bool:
@@ -122,18 +185,25 @@ def _in_folder(folder: str, settings: Settings, notes: list[str]) -> list[Datase
     if own and options.type != DOCUMENTS:
         for name in sorted(os.listdir(folder)):
             split = split_of(name) if suffix(name) in SUFFIXES and not name.startswith(".") else None
-            if split and split not in own:
-                notes.append(f"{os.path.join(folder, name)} is not read. To use it, name it {split}.jsonl.")
+            if not split or split in own:
+                continue
+            path, is_exact = os.path.join(folder, name), name.lower().partition(".")[0] in SPLIT_NAMES[split]
+            if options.type and is_exact and not name.endswith(".rejected.jsonl"):
+                own[split] = path
+            else:
+                way = "add --type auto or name it" if is_exact else "name it"
+                notes.append(f"{path} is not read. To use it, {way} {split}.jsonl.")
         if "train" not in own and settings.trainer.trains:
             raise SourceError(f"{folder} has no train.jsonl. Add one, or use --test to evaluate only.")
         return [flag_spec(path, split, options) for split, path in own.items()]
     spec, passed_over = flag_spec(folder, "train", options), list[str]()
     names = find_files(spec, passed_over)
-    if not spec.type:
+    is_export = bool(export_files(names)) or (spec.type != DOCUMENTS and _is_export(names[:1]))
+    if not (spec.type or is_export or is_archive(folder)):
         if suffix(names[0]) in MARKDOWN_SUFFIXES:
             raise SourceError(f"{folder} has no train.jsonl. To read each file as a text row, add --type {DOCUMENTS}.")
         raise SourceError(f"{folder} has no train.jsonl. Name a file, such as {names[0]}, or add --type auto.")
-    specs = folder_specs(spec, names)
+    specs = folder_specs(spec, names, is_export=is_export)
     if specs != [spec]:  # a source that is the whole folder gives these notes itself
         notes += passed_over
     return sorted(specs, key=lambda spec: SPLITS.index(spec.into))
@@ -167,6 +237,7 @@ def _open(spec: DatasetSpec, target: Path, row_settings: RowSettings, may_drop: 
         max_line_bytes=limit,
         max_depth=None if "nesting-too-deep" in row_settings.skipped else MAX_DEPTH,
         features=features,
+        fix=row_settings.fix,
         with_originals=may_drop and bool(spec.type),
         progress=progress,
     )

@@ -12,7 +12,7 @@ from mlx_dataprep.settings.merge import Settings
 _HUB = "Hub datasets"
 
 
-@with_settings("type", "map", "encoding", "sheet", "max_line_bytes", "drop")
+@with_settings("type", "map", "encoding", "sheet", "gap", "max_line_bytes", "drop", "fix")
 def convert(
     sources: Annotated[list[str], typer.Argument(metavar="SRC", help="Files, folders, globs or Hub datasets.")],
     out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The JSONL file to write, or - for stdout.")],
@@ -30,7 +30,7 @@ def convert(
         str | None, typer.Option("--revision", metavar="REV", help="A branch, tag or commit.", rich_help_panel=_HUB)
     ] = None,
 ) -> None:
-    """Convert tables, workbooks, JSON or Hub datasets to the JSONL that mlx-lm reads.
+    """Convert tables, workbooks, JSON, chat exports or Hub datasets to the JSONL that mlx-lm reads.
 
     The type is detected unless --type names it. If a row cannot be converted, nothing is written.
     """
@@ -51,6 +51,7 @@ def convert(
         [replace(spec, hub_config=name, hub_split=split, revision=commit) for spec in specs],
         out,
         drop=options.drop,
+        fix=options.fix,
         keep=tuple(keep or ()),
         max_line_bytes=options.max_line_bytes,
         progress=console.progress,

@@ -7,17 +7,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
+from mlx_dataprep.checking.inputs import as_one_source, is_one_export
 from mlx_dataprep.checking.rejected import RejectedWriter
 from mlx_dataprep.checking.report import Report
 from mlx_dataprep.checking.staging import Converted, Intake
 from mlx_dataprep.checking.tally import Tally
 from mlx_dataprep.errors import UsageError, did_you_mean
 from mlx_dataprep.findings import Fault, place
+from mlx_dataprep.formats.transcript_join import REPEATED
 from mlx_dataprep.judging.policy import READING_RULES, RulePolicy, RuleSet
 from mlx_dataprep.progress import SILENT, Progress
 from mlx_dataprep.records import MAX_LINE_BYTES, Kind
 from mlx_dataprep.settings.dataset import DatasetSpec
 from mlx_dataprep.settings.options import Options
+from mlx_dataprep.sources.archives import file_on_disk
 from mlx_dataprep.sources.files import split_of
 from mlx_dataprep.sources.raw import BadRow
 from mlx_dataprep.storage.atomic import atomic_file, refuse_inputs
@@ -78,13 +81,16 @@ def convert_sources(
     out: Path,
     *,
     drop: Collection[str] = (),
+    fix: Collection[str] = (),
     keep: tuple[str, ...] = (),
     max_line_bytes: int = MAX_LINE_BYTES,
     progress: Progress = SILENT,
 ) -> Conversion:
-    _validate(out, drop)
-    intakes = [Intake(spec, keep=keep, max_line_bytes=max_line_bytes, progress=progress) for spec in specs]
-    inputs = [path for intake in intakes for path in intake.source.paths]
+    _validate(out, drop, fix)
+    if len(specs) > 1 and is_one_export(paths := [spec.path for spec in specs]):
+        specs = [as_one_source(paths, specs[0])]
+    intakes = [Intake(spec, keep=keep, max_line_bytes=max_line_bytes, fix=fix, progress=progress) for spec in specs]
+    inputs = [file_on_disk(path) for intake in intakes for path in intake.source.paths]
     refuse_inputs(out, inputs)
     if len({split_of(Path(path).name) for path in inputs} - {None}) > 1:
         progress.note("The inputs are named as different splits, and are merged. To keep them apart, convert each.")
@@ -111,7 +117,9 @@ def convert_sources(
     return result
 
 
-def _validate(out: Path, drop: Collection[str]) -> None:
+def _validate(out: Path, drop: Collection[str], fix: Collection[str]) -> None:
+    if others := [rule for rule in fix if rule != REPEATED]:
+        raise UsageError(f"convert has only --fix {REPEATED}. Give --fix {others[0]} to check, freeze or train.")
     for rule in drop:
         if rule not in READING_RULES:
             known = f" It knows {', '.join(READING_RULES)}; freeze takes the others."
@@ -143,6 +151,6 @@ def _write(intakes: list[Intake], stream: BinaryIO, result: Conversion) -> Itera
         source, left_out = intake.source, intake.converter.left_out
         if rows and (missing := intake.converter.never_kept):
             raise UsageError(f"{source.spec.path} has no {missing[0]!r} to keep.{did_you_mean(missing[0], left_out)}")
-        result.tally.add(fault._replace(soft=True) for fault in source.warnings)
+        result.tally.add(fault._replace(soft=True) for fault in (*source.warnings, *intake.faults))
         summary = SourceSummary(source.spec.path, intake.type, rows, left_out, source.revision, intake.notes)
         result.sources.append(summary)

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from mlx_dataprep.findings import quoted
-from mlx_dataprep.formats.conversations import MESSAGES, SYSTEM, conversation_messages, structured_chat
+from mlx_dataprep.formats.conversations import conversation_messages, structured_chat
 from mlx_dataprep.formats.fields import Fields, Unconvertible, as_json_text, as_text, noun, unpacked
 from mlx_dataprep.formats.messages import MEDIA_HINT, message_of, read_messages
+from mlx_dataprep.formats.names import MESSAGES, SYSTEM
 from mlx_dataprep.formats.tools import json_objects
 from mlx_dataprep.records import Json
 

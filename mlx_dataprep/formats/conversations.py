@@ -1,19 +1,16 @@
 """Shapes that hold a conversation or plain text, and the helpers that build a chat row."""
 
 import re
+from collections import Counter
 from typing import Any
 
-from mlx_dataprep.formats.fields import Fields, Unconvertible, as_list, as_switch, as_text
+from mlx_dataprep.formats.fields import Fields, LeftOut, Unconvertible, as_json_text, as_list, as_switch, as_text
 from mlx_dataprep.formats.messages import join_call, message_of, read_messages
+from mlx_dataprep.formats.names import ANSWER, MESSAGES, QUESTION, SYSTEM
 from mlx_dataprep.formats.speakers import with_weight
 from mlx_dataprep.formats.tools import complete_tool, renumber_calls, tools_of
-from mlx_dataprep.records import Json, Message
+from mlx_dataprep.records import REASONING_KEYS, Json, Message
 
-MESSAGES = ("messages", "conversations", "conversation", "dialog", "dialogue", "chat", "turns")
-SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
-REQUEST = ("question", "prompt", "instruction", "query", "problem", "user", "human")
-QUESTION = (*REQUEST, "input", "inputs")  # an input is the question only where there is no other
-ANSWER = ("answer", "completion", "output", "response", "assistant", "gpt", "solution", "target", "targets")
 _SPEAKERS = (re.compile(r"(?:\A|\n)\s*(Human|Assistant):"), re.compile(r"(Human|Assistant):"))
 
 
@@ -45,6 +42,18 @@ def structured_chat(fields: Fields, messages: list[Message], tools: list[Json], 
         fields.reading.leave_out("system")
     row = {"messages": with_system(fields, renumber_calls(joined), system)}
     return row | {"tools": list(map(complete_tool, tools))} if tools else row
+
+
+def whole_exchanges(messages: list[Message], omitted: Counter[str]) -> list[Message]:
+    """The system prompt, and what lies between the first question and the last answer. Raises LeftOut if nothing."""
+    roles = [message["role"] for message in messages]
+    start = roles.index("user") if "user" in roles else len(roles)
+    if not (end := max((at + 1 for at in range(start, len(roles)) if roles[at] == "assistant"), default=0)):
+        raise LeftOut("conversation{s} without a question and its answer")
+    system = [message for message in messages[:start] if message["role"] == "system"]
+    omitted["turn{s} before the first question"] += start - len(system)
+    omitted["turn{s} after the last answer"] += len(messages) - end
+    return system + messages[start:end]
 
 
 def alternating(fields: Fields, texts: list[str]) -> list[Message]:
@@ -79,7 +88,33 @@ def conversation_messages(fields: Fields, items: list[Any], *, link: bool = True
 
 
 def conversation(fields: Fields) -> Json:
-    return chat_row(fields, conversation_messages(fields, fields.items(*MESSAGES)))
+    messages = conversation_messages(fields, fields.items(*MESSAGES))
+    question = next((message for message in messages if message["role"] == "user"), None)
+    if question and (context := mapped_context(fields)):
+        question["content"] = joined(question["content"], context)
+    return chat_row(fields, with_mapped_reasoning(fields, messages))
+
+
+def joined(*texts: str) -> str:
+    return "\n\n".join(text for text in texts if text.strip()) or texts[0]
+
+
+def mapped_context(fields: Fields) -> str:
+    """The column of `--map context=` as text. A list, such as passages or choices, gets a line for each item."""
+    value = fields.get("context") if "context" in fields.reading.mapping else None
+    items = value if isinstance(value, list) else [] if value is None else [value]
+    return "\n".join(item if isinstance(item, str) else as_json_text(item) for item in items)
+
+
+def with_mapped_reasoning(fields: Fields, messages: list[Message]) -> list[Message]:
+    """Give the last answer a reasoning column. It is read only when mapped, since not every template prints it."""
+    mapped = [name for name in REASONING_KEYS if name in fields.reading.mapping]
+    value = fields.get(*mapped)
+    steps = value if isinstance(value, list) else [] if value is None else [value]
+    reasoning = "\n".join(as_text(step, "reasoning") for step in steps)
+    if reasoning and messages and messages[-1]["role"] == "assistant":
+        messages[-1]["thinking" if mapped == ["thinking"] else "reasoning_content"] = reasoning
+    return messages
 
 
 def turns(fields: Fields) -> Json:

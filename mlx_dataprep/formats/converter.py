@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from mlx_dataprep.errors import UsageError, closest, did_you_mean, first_line
-from mlx_dataprep.findings import quoted
-from mlx_dataprep.formats.detect import conversion_flags, detect_type, kind_of, looks_like
+from mlx_dataprep.findings import Fault, Remedy, quoted
+from mlx_dataprep.formats.detect import conversion, detect_type, kind_of, looks_like
 from mlx_dataprep.formats.fields import (
     Fields,
     MissingField,
@@ -23,8 +23,10 @@ from mlx_dataprep.formats.fields import (
 )
 from mlx_dataprep.formats.messages import MEDIA_FIELDS, MEDIA_HINT
 from mlx_dataprep.formats.native import Features
-from mlx_dataprep.formats.registry import SHAPES, TYPES, builtin_name, custom_type
+from mlx_dataprep.formats.registry import SHAPES, TYPES, Shape, builtin_name, custom_type
 from mlx_dataprep.formats.speakers import ROLES, SKIP, prepare_roles, skip_notes
+from mlx_dataprep.formats.transcript_columns import is_stream
+from mlx_dataprep.formats.unused import holds_content, unused_field
 from mlx_dataprep.records import Json, Kind
 from mlx_dataprep.settings.dataset import DatasetSpec, fold
 from mlx_dataprep.sources.json_text import parse_json
@@ -56,7 +58,13 @@ class Converter:
         self.kinds: list[Kind] = []  # of the last call's rows, before kept columns could make them look different
         self._converted = False
         self._kept: set[str] = set()
+        self._unused: dict[str, Fault | None] = {}  # by column
+        self.faults: list[Fault] = []  # warnings about the last call's row, for the caller to take
         self._advice: dict[str, str] = {}  # a better type -> the sentence that recommends it
+
+    @property
+    def shape(self) -> Shape | None:
+        return TYPES.get(self.type or "")
 
     @property
     def left_out(self) -> list[str]:
@@ -69,7 +77,9 @@ class Converter:
     @property
     def notes(self) -> list[str]:
         """What to tell the user about the rows so far. Each note follows the source's name and a colon."""
-        return [*skip_notes(self.reading), *self._advice.values()]
+        kinds = (+self.reading.omitted).most_common()
+        counts = "; ".join(f"{count:,} {kind.format(s='s' * (count != 1))}" for kind, count in kinds)
+        return [*([f"left out {counts}."] if counts else []), *skip_notes(self.reading), *self._advice.values()]
 
     def choose(self, file: str, sample: Sequence[Any]) -> None:
         """Detect the file's type, if that is `auto`."""
@@ -80,13 +90,21 @@ class Converter:
             )
         if self._spec.type == "auto" and sample:
             sample = [self._with_standard_names(row) for row in sample]
-            self.type = detect_type(sample, self._spec.mapping)
+            self.type = self._detected(sample)
             if self.type is None:
                 advice = _transcript_advice(sample, self._spec.mapping)
                 raise UsageError(f"{file}: {advice}" if advice else _undetected(file, sample, self._spec.mapping))
         may_be_messages = self.type is None or (self._spec.type == "auto" and self.type == "text")
         if may_be_messages and (advice := _transcript_advice(sample, self._spec.mapping)):
             self._advice["transcript"] = advice
+
+    def _detected(self, sample: list[Any]) -> str | None:
+        detected = detect_type(sample, self._spec.mapping)
+        if detected not in (None, "text"):
+            return detected
+        if self.shape and self.shape.joins_rows:
+            return self.type  # one file of an export may hold nothing that tells its type
+        return "transcript" if self._spec.gap and is_stream(sample, self._spec.mapping) else detected
 
     def __call__(self, value: Any) -> list[Any]:
         """The rows that one source row becomes. Raises Unconvertible."""
@@ -112,12 +130,16 @@ class Converter:
         self.kinds = [kind_of(row, _FEATURES) for row in rows]
         if self.kinds[0] is Kind.CHAT:
             self._look_for_better_type(rows[0], value)
-        if self._keep and isinstance(value, dict):
-            fields = Fields(value, self.reading)
-            kept = {name: item for name in self._keep if (item := fields.column(name)) is not None}
-            self._kept.update(kept)
-            rows = [row | {name: item for name, item in kept.items() if name not in row} for row in rows]
-        return rows
+        return [self.with_kept(row, value) for row in rows]
+
+    def with_kept(self, row: Json, source: Any) -> Json:
+        """The row with the source's fields that are to be carried along."""
+        if not (self._keep and isinstance(source, dict)):
+            return row
+        fields = Fields(source, self.reading)
+        kept = {name: item for name in self._keep if (item := fields.column(name)) is not None}
+        self._kept.update(kept)
+        return row | {name: item for name, item in kept.items() if name not in row}
 
     def _look_for_better_type(self, row: Json, source: Any) -> None:
         """Note a type that would read this converted row better, such as hermes for calls written as tags."""
@@ -148,9 +170,19 @@ class Converter:
             fields.column(kept)
         fields.finish()
         rows = result if isinstance(result, list) else [result]
+        if rows and not (TYPES[name].joins_rows or TYPES[name].export) and (unread := fields.unread()):
+            self._report_unused(fields, unread, rows[0])
         if (rl := reading.options.get("rl")) and rows and ("label" if rl == "kto" else "chosen") not in rows[0]:
             raise UsageError(f"{self._spec.path}: rl asks for {rl} rows, which the type {name} does not give.")
         return rows
+
+    def _report_unused(self, fields: Fields, columns: list[str], row: Json) -> None:
+        """Warn once of each column that holds content."""
+        kind = kind_of(row, _FEATURES)
+        for column in columns:
+            if column not in self._unused and holds_content(column, fields.row[column], kind, row):
+                self._unused[column] = fault = unused_field(column, kind, fields.row, fields.reading.mapping)
+                self.faults += [fault] if fault else []
 
     def _run_custom(self, value: Any) -> list[Json]:
         assert self._custom is not None
@@ -199,16 +231,19 @@ class Converter:
 
     def require_columns(self, sample: Sequence[Any], fields: Collection[str]) -> None:
         """Refuse a mapping of one of these fields to a column that the sample lacks."""
+        names = column_names(sample)
         for name, column in self.reading.mapping.items():
-            if name in fields and column and (complaint := _no_such_column(name, column, column_names(sample))):
-                raise UsageError(f"{self._spec.path}: {complaint}")
+            if name in fields and column and (complaint := _no_such_column(name, column, names)):
+                parts = column.split("+") if name == "order" else [column]
+                if any(_no_such_column(name, part.strip(), names) for part in parts):
+                    raise UsageError(f"{self._spec.path}: {complaint}")
 
     def verify_mapping(self, sample: Sequence[Any], *, complete: bool) -> None:
         """Refuse a mapping that did nothing. Until the source is `complete`, a later row may yet use it."""
         if self.type is None or not sample or (self._converted and not complete):
             return
         # A transcript's misspelt speaker shows as an unknown one.
-        unused_is_fine = (SKIP, *ROLES) if self.type == "transcript" else (SKIP,)
+        unused_is_fine = (SKIP, *ROLES) if self.shape and self.shape.joins_rows else (SKIP,)
         reading = self.reading
         for name, column in reading.mapping.items():
             if name in reading.found or column in ("", name) or name in unused_is_fine:
@@ -237,7 +272,8 @@ def _with_other_type(error: Unconvertible, row: Json, name: str, mapping: dict[s
         and other in ("anthropic", "gemini")
         and error.fault.rule == "invalid-record"
     ):
-        return Unconvertible(error.fault.message, f"The row looks like {other}. Use --type {other}.")
+        hint = f"The row looks like {other}. Use {{}}."
+        return Unconvertible.of(error.fault.offering(Remedy.safe(type=other), hint=hint))
     return error
 
 
@@ -245,7 +281,7 @@ def _transcript_advice(sample: Sequence[Any], mapping: dict[str, str]) -> str | 
     """If the rows seem to be one message each, a sentence with the flags that read them so."""
     advice = TYPES["transcript"].advice
     if advice and sample and looks_like(sample[0], mapping) == "transcript":
-        return advice.sentence.format(flags=conversion_flags("transcript", list(sample), mapping))
+        return advice.sentence.format(flags=conversion("transcript", list(sample), mapping))
     return None
 
 
@@ -290,9 +326,14 @@ def _undetected(file: str, sample: Sequence[Any], mapping: dict[str, str]) -> st
     for name, column in mapping.items():
         if complaint := _no_such_column(name, column, names):
             return f"{file}: {complaint}"
+    if is_stream(list(sample), mapping):
+        return (
+            f"{file} seems to hold one message per row, without conversations' ids. To cut it at its pauses, add:"
+            " --type transcript --gap 6h --map assistant=NAME"
+        )
     header = " If those are a row's cells, add a header line above them." if isinstance(sample[0], Cells) else ""
     return (
         f"{file}: found neither a conversation, nor a question with its answer, nor a text among the fields"
         f" {listed(names, 20)}. Say where they are: --map question=COLUMN --map answer=COLUMN, or --map"
-        f" messages=COLUMN, or --map text=COLUMN.{header}"
+        f" messages=COLUMN, or --map text=COLUMN, with --map label=COLUMN to classify it.{header}"
     )

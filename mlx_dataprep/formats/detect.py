@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from mlx_dataprep.findings import Remedy
 from mlx_dataprep.formats.native import Features
 from mlx_dataprep.records import Json, Kind
 
@@ -54,9 +55,13 @@ def detect_type(rows: Iterable[Any], mapping: dict[str, str]) -> str | None:
     return max(votes, key=votes.__getitem__, default=None)
 
 
-def conversion_flags(name: str, rows: list[Any], mapping: dict[str, str] | None = None) -> str:
-    """The flags to add to a command, so that it reads these rows as the type that `looks_like` named."""
+def conversion(name: str, rows: list[Any], mapping: dict[str, str] | None = None) -> Remedy:
+    """The settings that read these rows as the type that `looks_like` named."""
     from mlx_dataprep.formats.registry import TYPES
 
     advice = TYPES[name].advice
-    return f"--type {name} {advice.flags(rows, mapping or {}) if advice and advice.flags else ''}".strip()
+    return advice.remedy(rows, mapping or {}) if advice and advice.remedy else Remedy.safe(type=name)
+
+
+def conversion_flags(name: str, rows: list[Any], mapping: dict[str, str] | None = None) -> str:
+    return str(conversion(name, rows, mapping))

@@ -29,9 +29,26 @@ class Unconvertible(Exception):
         super().__init__(message)
         self.fault = Fault(rule, message, hint)
 
+    @classmethod
+    def of(cls, fault: Fault) -> "Unconvertible":
+        error = cls(fault.message)
+        error.fault = fault
+        return error
+
 
 class MissingField(Unconvertible):
     """The row lacks a field of its type, so it may be of another type."""
+
+
+class LeftOut(Exception):
+    """Part of a service's export that is no training data, such as a notice. It is counted, and is no error.
+
+    `kind` is a noun with {s} where its plural has an s. `fault` is a warning, where the user should know which row.
+    """
+
+    def __init__(self, kind: str, fault: Fault | None = None) -> None:
+        super().__init__(kind)
+        self.kind, self.fault = kind, fault
 
 
 @dataclass
@@ -45,6 +62,7 @@ class Reading:
     speakers: dict[str, str | None] = field(default_factory=dict)  # cache of `speakers.role_of`
     trained: set[str] = field(default_factory=set)  # the roles to train
     skipped: Counter[str] = field(default_factory=Counter)  # messages left out by `skip=`, by speaker
+    omitted: Counter[str] = field(default_factory=Counter)  # what an export holds besides, by `LeftOut.kind`
     asked: set[str] = field(default_factory=set)  # the fields that the type looked for
     found: set[str] = field(default_factory=set)  # the mapped fields whose column some row had
     left_out: dict[str, None] = field(default_factory=dict)  # the columns that nothing read, in order
@@ -147,6 +165,9 @@ class Fields:
             self.row = inner | self.row
             self._used.add(name)
             self._keys = _by_folded_name(tuple(self.row))
+
+    def unread(self) -> list[str]:
+        return [key for key in self.row if key not in self._used and key not in self._entered]
 
     def finish(self) -> None:
         """Record the keys that were not read as left out."""

@@ -8,35 +8,29 @@ from typing import Any
 from mlx_dataprep.errors import UsageError
 from mlx_dataprep.findings import quoted
 from mlx_dataprep.formats.conversations import (
-    ANSWER,
-    QUESTION,
-    REQUEST,
-    SYSTEM,
     alternating,
     chat_row,
     dialogue_turns,
     history,
     is_open_dialogue,
+    joined,
+    mapped_context,
     plain_text,
+    with_mapped_reasoning,
 )
 from mlx_dataprep.formats.fields import Fields, as_text
 from mlx_dataprep.formats.messages import message_of, read_messages
+from mlx_dataprep.formats.names import ANSWER, QUESTION, REQUEST, SYSTEM
 from mlx_dataprep.formats.speakers import with_weight
-from mlx_dataprep.records import REASONING_KEYS, Json, Message
+from mlx_dataprep.records import Json, Message
 
 INPUT = ("input", "context")
-
-
-def joined(*texts: str) -> str:
-    return "\n\n".join(text for text in texts if text.strip()) or texts[0]
+_CLASSIFIED = ("text", "sentence", "review", "tweet", "utterance", "message", "comment", "content")
+_LABELS = ("label_text", "label_name", "label", "labels", "intent", "sentiment")
 
 
 def _answered(fields: Fields, messages: list[Message], system: str | None = None) -> Json:
-    """Build the chat row. A reasoning column is read only when it is mapped, since not every template prints it."""
-    mapped = [name for name in REASONING_KEYS if name in fields.reading.mapping]
-    if reasoning := fields.optional_text(*mapped):
-        messages[-1]["thinking" if mapped == ["thinking"] else "reasoning_content"] = reasoning
-    return chat_row(fields, history(fields) + messages, system)
+    return chat_row(fields, history(fields) + with_mapped_reasoning(fields, messages), system)
 
 
 def _exchange(fields: Fields, request: str, answer: str, system: str | None = None) -> Json:
@@ -44,7 +38,9 @@ def _exchange(fields: Fields, request: str, answer: str, system: str | None = No
 
 
 def _input(fields: Fields, *names: str) -> str:
-    """The row's input, or its `context` if the input is empty."""
+    """The row's input, or its `context` if the input is empty. A context that is mapped follows the input."""
+    if "context" in fields.reading.mapping:
+        return joined(fields.optional_text(*(name for name in names if name != "context")), mapped_context(fields))
     text = fields.optional_text(*names)
     return text if text.strip() or "context" not in names else fields.optional_text("context")
 
@@ -86,7 +82,7 @@ def request_text(fields: Fields) -> str:
     """The question under any of its usual names, with the input that goes with it."""
     if fields.has(*REQUEST):
         return joined(fields.text(*REQUEST), _input(fields, *INPUT))
-    return joined(fields.text(*QUESTION), fields.optional_text("context"))
+    return joined(fields.text(*QUESTION), _input(fields, "context"))
 
 
 def as_messages(fields: Fields, value: Any, role: str, name: str) -> list[Message]:
@@ -107,6 +103,17 @@ def question_answer(fields: Fields) -> Json:
     answer = fields.need(*ANSWER)
     reply = as_messages(fields, answer if is_messages(answer) else as_text(answer, "answer"), "assistant", "completion")
     return _answered(fields, prompt + reply)
+
+
+def is_classification(fields: Fields) -> bool:
+    return isinstance(fields.get(*_CLASSIFIED), str) and isinstance(fields.get(*_LABELS), str | int)
+
+
+def classification(fields: Fields) -> Json:
+    """A text as the question, and its label as the answer. Several labels are joined by commas."""
+    label = fields.need(*_LABELS, "category", "class")
+    answer = ", ".join(as_text(each, "label") for each in (label if isinstance(label, list) else [label]))
+    return _exchange(fields, joined(fields.text(*_CLASSIFIED), _input(fields)), answer.strip())
 
 
 def completion(fields: Fields) -> Json:

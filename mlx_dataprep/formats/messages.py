@@ -20,6 +20,7 @@ from mlx_dataprep.records import Message
 
 _MEDIA = re.compile("image|audio|video|file|document")
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
+_ABOUT_A_CALL = ("caller", "cache_control")  # what Anthropic's API adds to a call
 MEDIA_FIELDS = ("images", "image", "videos", "video", "audios", "audio")
 MEDIA_HINT = "mlx_lm.lora trains on text alone. Remove these rows, or leave them out with --drop unsupported-media."
 
@@ -69,8 +70,7 @@ def _role(item: Fields, number: int) -> str:
         )
     role = role_of(name, reading)
     if role is None:
-        fault = unknown_speaker(name, reading, f"Message {number}")
-        raise Unconvertible(fault.message, fault.hint, fault.rule)
+        raise Unconvertible.of(unknown_speaker(name, reading, f"Message {number}"))
     if role == SKIP:
         count_skipped(name, reading)
     return role
@@ -144,7 +144,8 @@ def _flatten(message: Message, parts: list[Any], number: int) -> None:
         if _MEDIA.search(kind):
             raise Unconvertible(f"Message {number} has a part of type {quoted(kind)}.", MEDIA_HINT, "unsupported-media")
         if kind in ("tool_call", "tool_use"):
-            calls += tool_calls(part if value is None else value, kind)
+            call = {key: item for key, item in part.items() if key not in _ABOUT_A_CALL}
+            calls += tool_calls(call if value is None else value, kind)
         elif kind in ("text", "input_text", "output_text", "reasoning", "thinking"):
             if not isinstance(value, str):
                 raise Unconvertible(f"Message {number} has a {kind} part without text.")
@@ -152,6 +153,16 @@ def _flatten(message: Message, parts: list[Any], number: int) -> None:
         else:
             hint = "The known parts are text, reasoning and tool_call."
             raise Unconvertible(f"Message {number} has a content part of the unknown type {quoted(kind)}.", hint)
-    message |= {key: "".join(pieces) for key, pieces in texts.items()}
+    # An answer is cut into parts anywhere, such as around a citation. Anyone else's parts are separate texts.
+    join = "".join if message["role"] == "assistant" else _apart
+    message |= {key: join(pieces) for key, pieces in texts.items()}
     if calls:
         message["tool_calls"] = calls
+
+
+def _apart(texts: list[str]) -> str:
+    """Join texts, with a blank line between two that have no space there."""
+    pieces: list[str] = []
+    for text in filter(None, texts):
+        pieces += ["\n\n", text] if pieces and not (pieces[-1][-1].isspace() or text[0].isspace()) else [text]
+    return "".join(pieces)

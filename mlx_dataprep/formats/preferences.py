@@ -1,10 +1,6 @@
 """Preference pairs and KTO rows, as mlx-lm-lora loads them: strings for a single turn, and else message lists."""
 
 from mlx_dataprep.formats.conversations import (
-    MESSAGES,
-    QUESTION,
-    REQUEST,
-    SYSTEM,
     alternating,
     dialogue_turns,
     history,
@@ -15,6 +11,7 @@ from mlx_dataprep.formats.conversations import (
 )
 from mlx_dataprep.formats.fields import Fields, Unconvertible, as_switch
 from mlx_dataprep.formats.instructions import as_messages, formatted, request_text
+from mlx_dataprep.formats.names import MESSAGES, QUESTION, REQUEST, SYSTEM
 from mlx_dataprep.formats.tools import tools_of
 from mlx_dataprep.records import Json, Message
 

@@ -12,9 +12,13 @@ from importlib import metadata, util
 from typing import Any
 
 from mlx_dataprep.errors import UsageError, did_you_mean, first_line
+from mlx_dataprep.findings import Remedy
 from mlx_dataprep.formats import api_messages, conversations, instructions, preferences, tagged_calls, transcript, xlam
 from mlx_dataprep.formats.fields import Fields
+from mlx_dataprep.formats.grouped_join import Grouping
 from mlx_dataprep.formats.instructions import INPUT, has_fields, pair
+from mlx_dataprep.formats.services import agent_logs, api_calls, assistant_apps, batches, messengers, traces, whatsapp
+from mlx_dataprep.formats.transcript_columns import is_message_row, transcript_flags
 from mlx_dataprep.records import Json
 
 ENTRY_POINTS = "mlx_dataprep.types"
@@ -28,7 +32,7 @@ class Advice:
     applies: Detector
     instead_of: tuple[str | None, ...]  # what such rows are detected as
     sentence: str  # for a source that was read otherwise; {flags} is what to add
-    flags: Callable[[list[Any], dict[str, str]], str] | None = None  # more flags, from sample rows and the mapping
+    remedy: Callable[[list[Any], dict[str, str]], Remedy] | None = None  # its flags, from sample rows and the mapping
 
 
 @dataclass(frozen=True)
@@ -39,10 +43,31 @@ class Shape:
     aliases: tuple[str, ...] = ()  # Axolotl's names, and what people try
     also_reads: str | None = None  # a type whose rows count for this one, in a file that has both
     advice: Advice | None = None
+    export: str | None = None  # what a file is called that only a service writes
+    # How several rows become one conversation, where they do.
+    messenger: type[messengers.Messenger] | None = None
+    grouping: Grouping | None = None
+
+    @property
+    def joins_rows(self) -> bool:
+        return bool(self.messenger or self.grouping) or self.name == "transcript"
 
 
 def _spelled(name: str) -> Detector:
     return lambda fields: conversations.messages_spelling(fields) == name
+
+
+def _has_mapped(*names: str) -> Detector:
+    return lambda fields: all(name in fields.reading.mapping and fields.has(name) for name in names)
+
+
+def _messenger(app: str, adapter: type[messengers.Messenger], detect: Detector | None = None) -> Shape:
+    def applies(fields: Fields) -> bool:
+        """The readers of the apps' own files mark their rows."""
+        is_marked = fields.row.get("service") == app.lower() and ("chat" in fields.row or "sent" in fields.row)
+        return is_marked or bool(detect and detect(fields))
+
+    return Shape(app.lower(), transcript.message_row, applies, export=f"an export of {app}", messenger=adapter)
 
 
 def _pair(name: str, request: str, answer: str, *inputs: str) -> Shape:
@@ -52,6 +77,33 @@ def _pair(name: str, request: str, answer: str, *inputs: str) -> Shape:
 _RL_NAMES = ("default", "intel", "icr", "prompt_pairs", "ultra", "argilla", "argilla_chat")
 # Detection takes the first entry that fits. A shape with a strong and a weak sign is listed for each.
 SHAPES = (
+    Shape("chatgpt", assistant_apps.chatgpt, assistant_apps.is_chatgpt, export="an export of ChatGPT"),
+    Shape("claude", assistant_apps.claude, assistant_apps.is_claude, export="an export of Claude"),
+    _messenger("WhatsApp", whatsapp.WhatsApp),
+    _messenger("Telegram", messengers.Telegram),
+    _messenger("Slack", messengers.Slack, messengers.is_slack),
+    _messenger("Discord", messengers.Discord, messengers.is_discord),
+    Shape(
+        "batch",
+        batches.batch,
+        batches.is_batch,
+        export="one of a batch's files",
+        grouping=Grouping(batches.request_id, batches.with_results),
+    ),
+    Shape(
+        "claude_code",
+        agent_logs.session,
+        agent_logs.is_claude_code,
+        export="a log of Claude Code",
+        grouping=Grouping(agent_logs.claude_code_event, agent_logs.claude_code_sessions),
+    ),
+    Shape(
+        "codex",
+        agent_logs.session,
+        agent_logs.is_codex,
+        export="a log of Codex",
+        grouping=Grouping(agent_logs.codex_event, agent_logs.codex_sessions),
+    ),
     Shape(
         "preference",
         preferences.preference,
@@ -62,7 +114,9 @@ SHAPES = (
         ),
     ),
     Shape("kto", preferences.kto, preferences.is_kto),
-    Shape("text", conversations.plain_text, lambda fields: "text" in fields.reading.mapping and fields.has("text")),
+    Shape("classification", instructions.classification, _has_mapped("text", "label")),
+    Shape("text", conversations.plain_text, _has_mapped("text")),
+    Shape("traces", traces.trace, traces.is_trace, ("langfuse", "langsmith"), also_reads="qa"),
     Shape(
         "anthropic",
         api_messages.anthropic,
@@ -83,6 +137,7 @@ SHAPES = (
         _spelled("messages"),
         ("chat_template", "messages.chat", "llama2_chat", "pygmalion", "chat", "openai"),
     ),
+    Shape("responses", api_calls.responses, api_calls.is_responses, also_reads="qa"),
     Shape("belle", instructions.belle, instructions.is_belle, ("belle_multi_turn",), also_reads="alpaca"),
     Shape("input_output", conversations.segments, has_fields("segments"), ("segments",)),
     Shape("self_instruct", instructions.self_instruct, has_fields("instruction", "instances")),
@@ -114,6 +169,11 @@ SHAPES = (
             *("alpaca_w_system.load_open_orca", "alpaca_w_system.load_open_orca_chatml"),
         ),
     ),
+    Shape(
+        "classification",
+        instructions.classification,
+        lambda fields: instructions.is_classification(fields) and not is_message_row(fields),
+    ),
     Shape("zephyr.nectar", preferences.ranked, preferences.is_ranked),
     Shape("text", conversations.plain_text, lambda fields: isinstance(fields.get("text"), str), ("pretrain",)),
     Shape("gemini", api_messages.gemini, api_messages.has_contents),
@@ -133,10 +193,10 @@ SHAPES = (
         "transcript",
         transcript.message_row,
         advice=Advice(
-            transcript.is_message_row,
+            is_message_row,
             (None, "text"),
             "it seems to hold one message per row. To join them into conversations, try: {flags}",
-            transcript.suggested_flags,
+            transcript_flags,
         ),
     ),
     Shape("turns", conversations.turns),
@@ -176,8 +236,8 @@ def custom_type(name: str) -> Callable[[Any], Any]:
     if name not in registered.names and not module:
         raise UsageError(
             f"There is no type {name!r}.{did_you_mean(name, ['auto', *TYPES, *registered.names])} The main ones are"
-            " auto, alpaca, sharegpt, messages, qa, transcript, hermes, preference, kto, text and documents;"
-            " module:function names your own."
+            " auto, alpaca, sharegpt, messages, qa, transcript, hermes, preference, kto, classification, text and"
+            " documents; module:function names your own."
         )
     try:
         loaded = registered[name].load() if name in registered.names else getattr(_import(module), function)

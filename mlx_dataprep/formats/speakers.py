@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from mlx_dataprep.errors import UsageError, closest, did_you_mean
-from mlx_dataprep.findings import Fault, plural, quoted
+from mlx_dataprep.findings import Fault, Remedy, plural, quoted
 from mlx_dataprep.formats.fields import Reading, listed
 from mlx_dataprep.records import Message
 from mlx_dataprep.settings.dataset import SPEAKER_KEYS
@@ -22,11 +22,21 @@ _ROLE_NAMES = {
     **dict.fromkeys(("function_call", "tool_call"), CALL),
 }
 _OLD_AXOLOTL_ROLES = {"input": "user", "output": "assistant"}
-# What help desks call their speakers. These are only ever suggested: "support" could be either side.
+# What help desks call their speakers. A role is certain only if the whole name is one of these.
+_STAFF = "(customer|client|tech|technical|user|human|live)? ?(support|service|services|care|success|help ?desk)"
+_CERTAIN = {
+    SKIP: re.compile("((internal|private|staff|agent|team) )?(notes?)|(internal|private)( comment)?"),
+    "assistant": re.compile(
+        f"{_STAFF}( (agent|team|rep|representative|staff))?|((human|live) )?agent|staff|operator|admin|advis[eo]r"
+        "|teammate|representative|outbound|outgoing"
+    ),
+    "user": re.compile("customer|client|end ?user|requester|visitor|contact|caller|guest|inbound|incoming"),
+}
+# These words only hint at a role. The first role with one wins, so Customer Support is not the customer.
 _LIKELY = {
-    SKIP: re.compile("note|internal|private|auto|trigger|event|macro|activity"),
-    "assistant": re.compile("agent|support|staff|operator|admin|advis|teammate|outbound|outgoing"),
-    "user": re.compile("customer|client|user|request|visitor|contact|caller|guest|inbound|incoming"),
+    SKIP: re.compile(r"\b(notes?|internal|private|auto|automation|automated|trigger|event|activity)\b"),
+    "assistant": re.compile(r"\b(agent|support|staff|operator|admin|advis[eo]r|service|care|success|team|rep|desk)\b"),
+    "user": re.compile(r"^(customer|client|user|visitor|caller|guest) ?\d+$|\((customer|client|user|visitor)\)"),
 }
 _MAX_REMEMBERED = 10_000
 
@@ -64,6 +74,16 @@ def role_of(speaker: str, reading: Reading) -> str | None:
     if len(reading.speakers) < _MAX_REMEMBERED:
         reading.speakers[speaker] = role
     return role
+
+
+def is_mapped(speaker: str, reading: Reading) -> bool:
+    return _look_up(speaker, reading)[1]
+
+
+def everyone_else_is_user(reading: Reading) -> None:
+    """In a stream of chat, naming the assistant is enough."""
+    if "assistant" in reading.mapped_speakers and not any("*" in names for names in reading.mapped_speakers.values()):
+        reading.mapped_speakers.setdefault("user", ["*"])
 
 
 def _look_up(speaker: str, reading: Reading) -> tuple[str | None, bool]:
@@ -121,37 +141,48 @@ def map_flags(pairs: Iterable[tuple[str, str]]) -> str:
     return " ".join(f"--map {key}={shlex.quote(value)}" for key, value in pairs)
 
 
+def _words(speaker: str) -> str:
+    return " ".join(re.split(r"[\s_-]+", speaker.strip().lower()))
+
+
+def is_certain(speaker: str) -> bool:
+    """Whether the name leaves no doubt about the role that `likely_roles` gives it."""
+    return any(names.fullmatch(_words(speaker)) for names in _CERTAIN.values())
+
+
 def likely_roles(speakers: Iterable[str]) -> list[tuple[str, str]]:
     """(role, speaker) for each speaker whose name suggests a role."""
-    pairs = [
-        (role, speaker)
-        for speaker in speakers
-        if len(speaker) <= 40
-        and (role := next((role for role, words in _LIKELY.items() if words.search(speaker.lower())), None))
-    ]
+    pairs = []
+    for speaker in (each for each in speakers if len(each) <= 40):
+        roles = [role for role, names in _CERTAIN.items() if names.fullmatch(_words(speaker))]
+        roles += [role for role, words in _LIKELY.items() if words.search(_words(speaker))]
+        pairs += [(roles[0], speaker)] if roles else []
     return sorted(pairs, key=lambda pair: SPEAKER_KEYS.index(pair[0]))
 
 
 def unknown_speaker(speaker: str, reading: Reading, subject: str = "The message") -> Fault:
     name = speaker.strip()
-    message = f"{subject} has the unknown role {quoted(speaker)}."
+    fault = Fault("unknown-role", f"{subject} has the unknown role {quoted(speaker)}.")
     if len(name) > 40 or likely_roles([name]) or not (near := closest(name, reading.roles)):
-        return Fault("unknown-role", message, speakers_hint([name]))
-    meant, skip = map_flags([(reading.roles[near].replace(CALL, "assistant"), name)]), map_flags([(SKIP, name)])
+        return with_speaker_choices(fault, [name])
+    meant, skip = (
+        Remedy.unsafe(map=(f"{role}={name}",)) for role in (reading.roles[near].replace(CALL, "assistant"), SKIP)
+    )
     hint = f"Correct it, or add {meant}. To leave its messages out, add {skip}."
-    return Fault("unknown-role", f"{message} Did you mean {near!r}?", hint)
+    return fault._replace(message=f"{fault.message} Did you mean {near!r}?", hint=hint, remedies=(meant, skip))
 
 
-def speakers_hint(speakers: list[str]) -> str:
-    """How to give roles to unknown speakers. Leaving them out is always offered, since they may be staff notes."""
+def with_speaker_choices(fault: Fault, speakers: list[str]) -> Fault:
+    """Say how to give roles to unknown speakers. Leaving them out is always offered, since they may be staff notes."""
     likely = likely_roles(speakers)
     others = [speaker for speaker in speakers if speaker not in {name for _, name in likely}]
     name = others[0] if len(speakers) == 1 and others and 0 < len(others[0]) <= 40 else "NAME"
-    choices = (
-        f"{map_flags([('user', name)])} or {map_flags([('assistant', name)])} gives a speaker a role, and"
-        f" {map_flags([(SKIP, name)])} leaves the speaker's messages out."
-    )
-    guess = f"Try adding {map_flags(likely)}. " if likely else ""
+    user, assistant, skip = (Remedy.unsafe(map=(f"{role}={name}",)) for role in ("user", "assistant", SKIP))
+    hint = f"{user} or {assistant} gives a speaker a role, and {skip} leaves the speaker's messages out."
     if others and name == "NAME":
-        return f"{guess}No role is known for {listed(others, 8)}: {choices} --map 'user=*' takes every other speaker."
-    return f"{guess}{choices}"
+        hint = f"No role is known for {listed(others, 8)}: {hint} --map 'user=*' takes every other speaker."
+    if not likely:
+        return fault._replace(hint=hint, remedies=(user, assistant, skip))
+    pairs = tuple(f"{role}={speaker}" for role, speaker in likely)
+    guess = Remedy.safe(map=pairs) if all(map(is_certain, speakers)) else Remedy.unsafe(map=pairs)
+    return fault._replace(hint=f"Try adding {guess}. {hint}", remedies=(guess,))

@@ -9,10 +9,11 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from mlx_dataprep.formats.conversations import MESSAGES, SYSTEM, conversation_messages, structured_chat, with_system
+from mlx_dataprep.formats.conversations import conversation_messages, structured_chat, with_system
 from mlx_dataprep.formats.fields import Fields, Unconvertible, as_json_text, python_literal
 from mlx_dataprep.formats.instructions import question_answer
 from mlx_dataprep.formats.messages import message_of
+from mlx_dataprep.formats.names import MESSAGES, SYSTEM
 from mlx_dataprep.formats.speakers import with_weight
 from mlx_dataprep.formats.tools import json_objects, tool_calls
 from mlx_dataprep.records import Json, Message

@@ -2,16 +2,19 @@
 
 from typing import Any
 
-from mlx_dataprep.findings import Fault, quoted
-from mlx_dataprep.formats.detect import conversion_flags, kind_of, looks_like
+from mlx_dataprep.findings import Fault, Remedy, quoted
+from mlx_dataprep.formats.detect import conversion, kind_of, looks_like
 from mlx_dataprep.formats.native import to_example
 from mlx_dataprep.judging.row_rules import RowRules
 from mlx_dataprep.records import PAIRED, REASONING_KEYS, Example, Kind
-from mlx_dataprep.rules.conversation import CONVERT_HINT, ROLES
+from mlx_dataprep.rules.conversation import ROLES
 from mlx_dataprep.rules.row_settings import RowSettings
 from mlx_dataprep.rules.tools import unrenderable_tools
 
-_ADDED_LATER = ("gemini", "xlam", "glaive", "transcript")
+_ADDED_LATER = (
+    *("gemini", "xlam", "glaive", "transcript", "classification", "responses", "traces", "batch", "chatgpt", "claude"),
+    *("claude_code", "codex", "slack", "discord"),
+)
 _TYPE_NAMES = {dict: "an object", list: "a list", str: "text", bool: "true or false", type(None): "null"}
 
 
@@ -42,12 +45,12 @@ def _message_type_fault(messages: list[Any]) -> Fault | None:
         role, content = message.get("role"), message.get("content")
         if not isinstance(role, str):
             if "from" in message:
-                return Fault("foreign-format", f"Message {number} has ShareGPT's 'from', not 'role'.", CONVERT_HINT)
+                return Fault("foreign-format", f"Message {number} has ShareGPT's 'from', not 'role'.")
             return Fault("invalid-record", f"Message {number} has no role.")
         if isinstance(content, list) and content and all(isinstance(p, dict) and "type" in p for p in content):
             if any(word in str(part["type"]) for part in content for word in ("image", "audio", "video")):
                 return Fault("unsupported-media", f"Message {number} has an image, audio or video part.")
-            return Fault("foreign-format", f"Message {number} is a list of parts, not text.", CONVERT_HINT)
+            return Fault("foreign-format", f"Message {number} is a list of parts, not text.")
         # Templates print a tool's result as JSON, or refuse it.
         if not isinstance(content, str | None) and ROLES.get(role) != "tool":
             return Fault("invalid-record", f"The content of message {number} is {type_name(content)}, not text.")
@@ -59,20 +62,19 @@ def _message_type_fault(messages: list[Any]) -> Fault | None:
 
 
 def _foreign(record: Any) -> Fault | None:
-    if name := looks_like(record):
-        hint = f"Add {conversion_flags(name, [record])} to convert it on the way."
-        return Fault("foreign-format", _foreign_message(name), hint)
-    return None
-
-
-def _foreign_message(name: str) -> str:
+    if not (name := looks_like(record)):
+        return None
     what = "one message of a conversation" if name == "transcript" else f"the type {name}"
-    return f"The row looks like {what}, which mlx-lm cannot read."
+    fault = Fault("foreign-format", f"The row looks like {what}, which mlx-lm cannot read.")
+    return fault.offering(conversion(name, [record]), hint="Add {} to convert it on the way.")
 
 
 def as_invalid_record(fault: Fault) -> Fault:
     """The fault under --drop invalid-record, which has always left out rows of the types that were added later."""
-    return fault._replace(rule="invalid-record") if fault.message in map(_foreign_message, _ADDED_LATER) else fault
+    is_later = fault.rule == "foreign-format" and any(
+        each.changes.get("type") in _ADDED_LATER for each in fault.remedies
+    )
+    return fault._replace(rule="invalid-record") if is_later else fault
 
 
 def _unusable(record: Any, kind: Kind, settings: RowSettings) -> Fault | None:
@@ -96,8 +98,9 @@ def _problem(record: Any, kind: Kind, settings: RowSettings) -> Fault | None:
         keys = ", ".join(map(quoted, list(record)[:6])) or "no keys"
         return invalid(f"The row has {keys}, not {features.chat}, {features.text}, or {' and '.join(features[:2])}.")
     if kind is Kind.CHAT and record.get("label") is False:
-        hint = "Add --type kto, or --type messages if the label does not judge the answer."
-        return Fault("foreign-format", "The row is labelled as a bad answer, as in KTO, and would be learned.", hint)
+        fault = Fault("foreign-format", "The row is labelled as a bad answer, as in KTO, and would be learned.")
+        hint = "Add {}, or --type messages if the label does not judge the answer."
+        return fault.offering(Remedy.safe(type="kto"), hint=hint)
     if settings.strict and kind is not Kind.CHAT:
         return Fault("invalid-record", f"A {kind.label} row; --strict takes only chats.", "Remove --strict.")
     if kind is Kind.SEGMENTS:

@@ -1,5 +1,6 @@
 """Faults in a file's bytes. The readers in `sources` find them while they parse."""
 
+from mlx_dataprep.findings import Remedy
 from mlx_dataprep.rules.registry import Level, Reads, declare
 
 _ROW = b'{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": %b}]%b}'
@@ -104,6 +105,7 @@ declare(
     finds="A file named .jsonl that is a JSON array, compressed, or another container.",
     harm="mlx_lm.lora cannot read the raw file.",
     hint="The frozen copy is JSONL. To fix the source, write it with mlx-dataprep convert.",
+    remedies=(Remedy.safe(type="auto"),),
     rows=False,
 )
 declare(
@@ -131,6 +133,35 @@ declare(
     finds="A cell of an xlsx workbook that holds an error such as #N/A, or a formula that was never calculated.",
     harm="It is read as empty, so its row lacks that text.",
     hint="Open the workbook in a spreadsheet program, fix any error, and save it.",
+    rows=False,
+)
+declare(
+    "repeated-message",
+    Reads.BYTES,
+    Level.WARNING,
+    finds="A message that a transcript has twice, with the same speaker, time and text, as where two exports overlap.",
+    harm="The model learns to say everything twice.",
+    hint="Keep one of each with --fix repeated-message.",
+    fix=lambda row: (),  # it is made while the messages are joined, where their times are still known
+    fix_is_safe=True,
+    rows=False,
+)
+declare(
+    "rounded-id",
+    Reads.BYTES,
+    Level.WARNING,
+    finds="A conversation's id that a spreadsheet has rounded, such as 1.23457E+17.",
+    harm="Conversations whose ids start alike are joined as one, so answers follow other people's questions.",
+    hint="Export the data again without saving it from a spreadsheet, or name another column with --map conversation=",
+    rows=False,
+)
+declare(
+    "failed-answer",
+    Reads.BYTES,
+    Level.HARMLESS,
+    finds="A request to a model that failed, was refused or was cut off, in a batch, a trace or a saved response.",
+    harm="It is left out, so the data lacks that example.",
+    hint="The row is not trained. To have it, send the request again.",
     rows=False,
 )
 declare(

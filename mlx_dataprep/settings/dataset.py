@@ -26,6 +26,8 @@ class DatasetSpec:
     data_files: tuple[str, ...] = ()
     load_options: dict[str, Any] = field(default_factory=dict)  # more for `datasets.load_dataset`, such as streaming
     sheet: str | None = None  # the workbook sheet to read
+    gap: str | None = None  # the pause that starts a new conversation, such as 6h
+    rows: Any = None  # the `GivenRows` of a Python program, which `path` only names
 
 
 def parse_mapping(pairs: tuple[str, ...]) -> dict[str, str]:

@@ -63,8 +63,8 @@ _TYPE_OPTIONS = {
     "split_thinking": _SWITCH,
 }
 _ENTRY_KEYS: dict[str, Expected] = {
-    **dict.fromkeys(("path", "split", "train_on_split", "name", "revision", "encoding", "ds_type"), _TEXT),
-    **dict.fromkeys(("chat_template", "conversation", *_FIELD_KEYS), _TEXT),
+    **dict.fromkeys(("path", "split", "train_on_split", "name", "revision", "encoding", "ds_type", "gap"), _TEXT),
+    **dict.fromkeys(("chat_template", "chat_template_jinja", "conversation", *_FIELD_KEYS), _TEXT),
     **_TYPE_OPTIONS,
     "type": (lambda value: _is_text(value) or isinstance(value, dict), "a name or a mapping"),
     "weight": (lambda value: type(value) in (int, float) and 0 < value < math.inf, "a number above 0"),
@@ -91,10 +91,10 @@ _RL_TYPES = {"dpo": "preference", "ipo": "preference", "simpo": "preference", "o
 
 
 def flag_spec(path: str, into: str, options: Options) -> DatasetSpec:
-    """The spec for a source named on the command line. --map without --type implies --type auto."""
+    """The spec for a source named on the command line. --map or --gap without --type implies --type auto."""
     mapping = parse_mapping(options.map)
-    row_type = options.type or ("auto" if mapping else None)
-    return DatasetSpec(path, into, row_type, mapping, encoding=options.encoding, sheet=options.sheet)
+    row_type = options.type or ("auto" if mapping or options.gap else None)
+    return DatasetSpec(path, into, row_type, mapping, encoding=options.encoding, sheet=options.sheet, gap=options.gap)
 
 
 def recipe_datasets(settings: Settings) -> tuple[list[DatasetSpec], list[Fault], list[str]]:
@@ -112,7 +112,6 @@ class _RecipeReader:
 
     def axolotl(self) -> list[DatasetSpec]:
         mix = self._settings.mix
-        self._note_template(mix.get("chat_template"))
         rl = _RL_TYPES.get(str(mix.get("rl")))
         if mix.get("rl") and not rl:
             self._invalid(f"rl must be one of {', '.join(_RL_TYPES)}.")
@@ -184,7 +183,6 @@ class _RecipeReader:
         return valid
 
     def _spec(self, where: str, entry: dict[str, Any], into: str, rl: str | None) -> DatasetSpec:
-        self._note_template(entry.get("chat_template") or entry.get("conversation"))
         flags = flag_spec(entry["path"], into, self._settings.options)
         row_type = entry.get("type")
         if isinstance(row_type, dict):
@@ -207,7 +205,7 @@ class _RecipeReader:
         return DatasetSpec(
             path=path,
             into=into,
-            type=row_type or flags.type or rl or ("auto" if mapping or has_options else None),
+            type=row_type or flags.type or rl or ("auto" if mapping or has_options or "gap" in entry else None),
             mapping=mapping if row_type else flags.mapping | mapping,
             options=options,
             weight=float(entry.get("weight", 1)),
@@ -217,6 +215,7 @@ class _RecipeReader:
             revision=entry.get("revision"),
             data_files=tuple(files),
             sheet=str(entry["sheet"]) if "sheet" in entry else flags.sheet,
+            gap=entry.get("gap", flags.gap),
         )
 
     def _beside_recipe(self, path: str) -> str:
@@ -225,10 +224,6 @@ class _RecipeReader:
             if os.path.exists(candidate) or glob.glob(candidate, recursive=True):
                 return candidate
         return path
-
-    def _note_template(self, name: Any) -> None:
-        if name and name != "tokenizer_default":
-            self.notes.append(f"The chat template {quoted(name)} is not applied: the model's own template is used.")
 
     def _invalid(self, message: str, hint: str = "") -> None:
         self.faults.append(Fault("invalid-setting", message, hint))

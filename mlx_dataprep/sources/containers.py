@@ -113,7 +113,9 @@ def is_conversation(items: list[Any]) -> bool:
 
 def needs_no_staging(spec: DatasetSpec) -> bool:
     """Whether the source is one JSONL file that is read whole, with no conversion."""
-    is_read_otherwise = spec.type or spec.mapping or spec.hub or spec.hub_config or "[" in (spec.hub_split or "")
+    is_read_otherwise = (
+        spec.rows or spec.type or spec.mapping or spec.hub or spec.hub_config or "[" in (spec.hub_split or "")
+    )
     return not is_read_otherwise and is_plain_jsonl(Path(spec.path), spec.encoding)
 
 

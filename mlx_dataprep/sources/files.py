@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import compress, groupby
 from typing import Any, NamedTuple
@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 from mlx_dataprep.errors import SourceError, UsageError, did_you_mean
 from mlx_dataprep.findings import plural
 from mlx_dataprep.settings.dataset import DatasetSpec
+from mlx_dataprep.sources.archives import file_on_disk, is_archive, is_member, members_of
+from mlx_dataprep.sources.export_layouts import export_files
 from mlx_dataprep.sources.own_outputs import is_output_folder, output_files
 from mlx_dataprep.storage.paths import expand_home
 
@@ -56,27 +58,36 @@ def parse_split(text: str | None) -> Split:
     return Split(*match.groups(""))
 
 
+def is_folder(path: str) -> bool:
+    """A zip archive counts as one."""
+    return os.path.isdir(path) or is_archive(path)
+
+
 def find_files(spec: DatasetSpec, notes: list[str] | None = None) -> list[str]:
     """The source's local files, in reading order. `notes` gains a sentence for what a folder holds besides."""
     expand_home(spec.path)  # only to refuse an unknown ~user: a Path would respell the name, which manifests record
     path, notes = os.path.expanduser(spec.path), [] if notes is None else notes
-    if spec.data_files and os.path.isdir(path):
+    if spec.data_files and is_folder(path):
         parts = (os.path.normpath(os.path.join(path, part)) for part in spec.data_files)
         return [name for part in parts for name in _expand(part, spec.type, notes)]
     names = _expand(path, spec.type, notes)
     split = parse_split(spec.hub_split).name
-    if not (split and os.path.isdir(path)) or (split == "train" and _are_plain_documents(path, names, spec.type)):
+    if not (split and is_folder(path)) or (split == "train" and _name_no_splits(path, names, spec.type)):
         return names
     return _of_split(path, names, split)
 
 
-def folder_specs(spec: DatasetSpec, names: list[str]) -> list[DatasetSpec]:
-    """Divide a folder's files into sources, each in the split that its name tells, or else in train."""
-    if _are_plain_documents(spec.path, names, spec.type):
+def folder_specs(spec: DatasetSpec, names: list[str], *, is_export: bool = False) -> list[DatasetSpec]:
+    """Divide a folder's files into sources, each in the split that its name tells, or else in train.
+
+    `is_export` says that they are a service's, where their names do not show that.
+    """
+    is_export = is_export or bool(export_files(names))
+    if _name_no_splits(spec.path, names, spec.type, is_export=is_export):
         return [spec]
     inside = [os.path.relpath(name, spec.path) for name in names]
     splits = [split_of(name) or "train" for name in inside]
-    if spec.type != "transcript":
+    if spec.type != "transcript" and not is_export:
         return [replace(spec, path=name, into=split) for name, split in zip(names, splits, strict=True)]
     # A conversation can span several files.
     return [
@@ -85,28 +96,40 @@ def folder_specs(spec: DatasetSpec, names: list[str]) -> list[DatasetSpec]:
     ]
 
 
-def _are_plain_documents(folder: str, names: list[str], type: str | None) -> bool:
-    """Whether these are documents with no train/ among them. Then dev-setup.md or test/ names no split."""
-    if type != DOCUMENTS and any(suffix(name) not in MARKDOWN_SUFFIXES for name in names):
+def _name_no_splits(folder: str, names: list[str], type: str | None, *, is_export: bool = False) -> bool:
+    """Whether these are documents or an export with no train/ among them. Then dev-setup.md or test/ is no split."""
+    are_documents = type == DOCUMENTS or all(suffix(name) in MARKDOWN_SUFFIXES for name in names)
+    if not (are_documents or is_export or export_files(names)):
         return False
     return all(os.path.relpath(name, folder).split(os.sep)[0].partition(".")[0] != "train" for name in names)
 
 
 def _expand(path: str, type: str | None, notes: list[str]) -> list[str]:
-    if os.path.isdir(path):
+    if is_folder(path):
         return _in_folder(path, type, notes)
-    if os.path.exists(path):
+    if os.path.exists(path) or is_member(path):
         return [path]
     if os.path.islink(path):
         raise SourceError(f"{path} is a symbolic link that leads nowhere, or in a loop. Name the file itself.")
     if names := _matching(path):
-        return names
+        return [each for name in names for each in (_in_folder(name, type, notes) if is_archive(name) else [name])]
+    if inside := [name for name in members_of(file_on_disk(path)) if name.startswith(os.path.join(path, ""))]:
+        return _data_files(path, sorted(filter(_may_be_data(type), inside), key=_natural), [], type, notes)
     folder, name = os.path.split(path)
     beside = os.listdir(folder or ".") if os.access(folder or ".", os.R_OK) and os.path.isdir(folder or ".") else []
     raise SourceError(f"There is no file or folder {path}.{did_you_mean(name, beside)}")
 
 
+def _may_be_data(type: str | None) -> Callable[[str], bool]:
+    return lambda name: (
+        suffix(name) in ALL_SUFFIXES and (type == DOCUMENTS or not _NOT_DATA.fullmatch(os.path.basename(name).lower()))
+    )
+
+
 def _in_folder(path: str, type: str | None, notes: list[str]) -> list[str]:
+    if is_archive(path):
+        return _data_files(path, sorted(filter(_may_be_data(type), members_of(path)), key=_natural), [], type, notes)
+
     def refuse(error: OSError) -> None:
         raise SourceError(f"Cannot read {error.filename}: {error.strerror}.")
 
@@ -115,10 +138,16 @@ def _in_folder(path: str, type: str | None, notes: list[str]) -> list[str]:
         visible = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
         folders[:] = [name for name in visible if not is_output_folder(os.path.join(folder, name))]
         outputs += [os.path.join(folder, name) for name in sorted(set(visible) - set(folders))]
-        names = [name for name in names if not name.startswith(".")]
-        names = names if type == DOCUMENTS else [name for name in names if not _NOT_DATA.fullmatch(name.lower())]
-        found += [os.path.join(folder, name) for name in names if suffix(name) in ALL_SUFFIXES]
-    found = _without_outputs(found)
+        found += [os.path.join(folder, name) for name in names if not name.startswith(".")]
+    return _data_files(path, _without_outputs(list(filter(_may_be_data(type), found))), outputs, type, notes)
+
+
+def _data_files(path: str, found: list[str], outputs: list[str], type: str | None, notes: list[str]) -> list[str]:
+    """Which of a folder's files hold its rows. `outputs` are the subfolders that this tool wrote."""
+    if type not in (DOCUMENTS, "text") and (chosen := export_files(found)):
+        others = len(found) - len(chosen)
+        notes += [f"{path}: left out {plural(others, 'file')} beside the export's conversations."] * bool(others)
+        return chosen
     groups = [(".txt", *MARKDOWN_SUFFIXES)] if type == DOCUMENTS else [SUFFIXES, WORKBOOK_SUFFIXES, MARKDOWN_SUFFIXES]
     chosen = next(filter(None, ([name for name in found if suffix(name) in group] for group in groups)), None)
     if not chosen:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from mlx_dataprep.errors import DataprepError, SourceError, first_line, http_status, import_extra
+from mlx_dataprep.errors import DataprepError, SourceError, first_line, http_status, import_extra, program
 from mlx_dataprep.progress import SILENT, Progress
 from mlx_dataprep.records import SourceFile
 from mlx_dataprep.settings.dataset import DatasetSpec
@@ -151,17 +151,18 @@ class HubDataset:
 def _explain(name: str, error: Exception) -> str:
     from huggingface_hub import constants, errors
 
+    login = f"{program('hf')} auth login"
     if isinstance(error, errors.RevisionNotFoundError):
         return f"The dataset {name} has no such revision. Name one of its branches, tags or commits."
     if isinstance(error, errors.GatedRepoError) or http_status(error) == 403:
-        return f"The dataset {name} is gated. Accept its terms on the Hub, then log in with: hf auth login"
+        return f"The dataset {name} is gated. Accept its terms on the Hub, then log in with: {login}"
     if http_status(error) in (401, 404) or isinstance(error, ValueError):
         return (
             f"There is no file or folder {name}, and the Hub shows no such dataset. Check the name; if it is private,"
-            " log in with: hf auth login"
+            f" log in with: {login}"
         )
     if http_status(error) == 429:
-        return f"The Hub is limiting requests (429), and {name} is not cached. Wait, or log in with: hf auth login"
+        return f"The Hub is limiting requests (429), and {name} is not cached. Wait, or log in with: {login}"
     if constants.HF_HUB_OFFLINE:
         return f"There is no file or folder {name}, nor a cached dataset, and HF_HUB_OFFLINE is set. Unset it."
     return f"There is no file or folder {name}, and the Hub did not answer ({first_line(error)}). Check the network."

@@ -129,8 +129,8 @@ class JsonDocument:
         self._look_ahead()
         return _end(pasted.FENCE, self._data, self._at) - self._at
 
-    def _look_ahead(self) -> None:
-        self._more(_LOOKAHEAD - (len(self._data) - self._at))
+    def _look_ahead(self, size: int = _LOOKAHEAD) -> None:
+        self._more(size - (len(self._data) - self._at))
 
     def _open_rows(self) -> bytes:
         """Step into a list of rows, bare or as in {"data": [...]}, if one starts here. Returns what will close it."""

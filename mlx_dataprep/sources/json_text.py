@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from mlx_dataprep.findings import Fault, quoted, size_text
+from mlx_dataprep.findings import Fault, Remedy, quoted, size_text
 from mlx_dataprep.records import MAX_DEPTH
 from mlx_dataprep.sources.pasted import repair
 
@@ -34,7 +34,7 @@ _UNEXPECTED = {
 }
 _CURLY_DELIMITER = re.compile(r"""[“”]\s*(?:[:,]\s*["“{\[]|[}\]])""")
 _CURLY_HINT = 'Replace the curly quotes around keys and values with straight ones ("), and turn off smart quotes.'
-_PASTED_HINT = "It can be read as pasted JSON: use mlx-dataprep convert, or add --type auto."
+_PASTED_HINT = "It can be read as pasted JSON: use mlx-dataprep convert, or add {}."
 
 
 class BadJson(ValueError):
@@ -99,7 +99,8 @@ def parse_json(data: bytes | str, *, max_depth: int | None = MAX_DEPTH, keep_spe
 
 def with_pasted_hint(fault: Fault, row: bytes) -> Fault:
     """Point to `convert` if it can read a row that is not valid JSON."""
-    return fault._replace(hint=_PASTED_HINT) if fault.rule == "invalid-json" and repair(row) else fault
+    is_pasted = fault.rule == "invalid-json" and repair(row)
+    return fault.offering(Remedy.safe(type="auto"), hint=_PASTED_HINT) if is_pasted else fault
 
 
 def may_repeat_key(line: bytes, encoded: bytes, keys_left_out: int = 0) -> bool:

@@ -2,7 +2,7 @@
 
 import codecs
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 
 from mlx_dataprep.errors import SourceError, UsageError
@@ -10,15 +10,18 @@ from mlx_dataprep.findings import Fault
 from mlx_dataprep.progress import SILENT, Progress
 from mlx_dataprep.records import MAX_DEPTH, MAX_LINE_BYTES, SourceFile
 from mlx_dataprep.settings.dataset import DatasetSpec
-from mlx_dataprep.sources import streams
+from mlx_dataprep.sources import archives, streams
 from mlx_dataprep.sources.blocks import changed
+from mlx_dataprep.sources.chat_json import ChatDocument
 from mlx_dataprep.sources.columnar import read_columnar
 from mlx_dataprep.sources.containers import Container, binary_container, text_container, unreadable
+from mlx_dataprep.sources.export_layouts import chat_service
 from mlx_dataprep.sources.files import DOCUMENTS, MARKDOWN_SUFFIXES, SUFFIXES, find_files, parse_split, suffix
 from mlx_dataprep.sources.hub import HubDataset, needs_datasets
 from mlx_dataprep.sources.json_files import JsonDocument, read_json_lines
 from mlx_dataprep.sources.raw import OVERRUN_BYTES, FileContext, RawRow, Row
 from mlx_dataprep.sources.tables import find_layout, read_table
+from mlx_dataprep.sources.whatsapp import read_whatsapp, whatsapp_style
 
 _LINE_TYPES = ("text", "completion", "pretrain")  # the types that read a text file line by line
 _CONTAINER_NAMES = {"json": "one JSON document", "parquet": "parquet", "arrow": "Arrow", "workbook": "a workbook"}
@@ -42,9 +45,11 @@ class Source:
         self.spec, self._limit, self._max_depth, self._progress = spec, max_line_bytes, max_depth, progress
         self._through_datasets = needs_datasets(spec)
         self._notes: list[str] = []
-        self.paths = (
-            list(filter(os.path.isfile, [spec.path])) if self._through_datasets else find_files(spec, self._notes)
-        )
+        if spec.rows or self._through_datasets:
+            self.paths = list(filter(os.path.isfile, [spec.path]))
+        else:
+            self.paths = find_files(spec, self._notes)
+            archives.refuse_bombs(self.paths)
         if spec.revision and os.path.exists(spec.path):
             raise UsageError(f"{spec.path} is local, so it has no revisions. Remove the revision.")
         self.files: list[SourceFile] = []
@@ -52,10 +57,13 @@ class Source:
         self.warnings: list[Fault] = []
         self.revision: str | None = None
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Generator[Row, None, None]:
         for note in self._notes:
             self._progress.note(note)
-        if self._through_datasets:
+        if given := self.spec.rows:
+            yield from given.read(FileContext(self.spec.path, self.spec, self._limit, self._max_depth, self._progress))
+            self.files = [given.file]
+        elif self._through_datasets:
             dataset = HubDataset(self.spec, self._progress)
             yield from dataset
             self.files, self.revision = [dataset.file] if dataset.file else [], dataset.revision
@@ -70,7 +78,7 @@ class Source:
 
     def _local_rows(self) -> Iterator[Row]:
         self.files, self.faults, self.warnings = [], [], []
-        self._progress.start(f"Reading {self.spec.path}", sum(map(os.path.getsize, filter(os.path.isfile, self.paths))))
+        self._progress.start(f"Reading {self.spec.path}", sum(map(archives.size_of, self.paths)))
         for name in self.paths:
             file = FileContext(name, self.spec, self._limit, self._max_depth, self._progress)
             with streams.input_file(name, self._progress) as opened:
@@ -85,9 +93,15 @@ class Source:
         name = file.name
         head, chunks = streams.peek(opened.chunks())
         if is_compressed := streams.is_compressed(head):
+            if archives.is_packed_twice(name):
+                raise SourceError(f"{name} is compressed twice over. Unpack the archive, and name the folder.")
             self._not_jsonl(name, "compressed")
             head, chunks = streams.peek(streams.decompressed(name, head, chunks))
         if container := binary_container(head):
+            if archives.is_member(name):
+                raise SourceError(
+                    f"{name} is {_CONTAINER_NAMES[container]}, which cannot be read in an archive. Unpack it."
+                )
             if is_compressed or not opened.stream.seekable():
                 what = _CONTAINER_NAMES[container]
                 raise SourceError(f"{name} is {what}, which cannot be read compressed or from a pipe. Save it.")
@@ -122,7 +136,12 @@ class Source:
             return _document(file, chunks)
         is_markdown = ending in MARKDOWN_SUFFIXES
         wants_lines = (is_markdown or ending == ".txt") and (type or "").lower() in _LINE_TYPES
+        if service := chat_service(head):
+            return iter(ChatDocument(file, chunks, service))
         container = text_container(name, head, pasted=file.reads_pasted and not wants_lines)
+        may_be_chat = not (wants_lines or is_markdown or head.lstrip().startswith((b"{", b'"')))
+        if may_be_chat and container != "table" and (style := whatsapp_style(head)):
+            return read_whatsapp(file, streams.split_lines(chunks, self._limit + OVERRUN_BYTES), style)
         if container == "json":
             if not is_compressed:
                 self._not_jsonl(name, _CONTAINER_NAMES[container])

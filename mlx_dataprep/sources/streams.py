@@ -15,11 +15,10 @@ from typing import Any, BinaryIO
 from mlx_dataprep.errors import SourceError, UsageError, first_line
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.records import SourceFile
+from mlx_dataprep.sources.archives import EXPANSION_ALLOWANCE, MAX_EXPANSION, is_member, open_file
 from mlx_dataprep.sources.blocks import changed
 
 CHUNK = 2**20
-MAX_EXPANSION = 200
-EXPANSION_ALLOWANCE = 64 * 2**20
 # zstd can turn 4 bytes into 128 KiB and takes no output limit, so the input goes in by small steps.
 _STEP = 1024
 _GZIP = b"\x1f\x8b"
@@ -47,7 +46,7 @@ class InputFile:
 
     def __init__(self, name: str, stream: BinaryIO, progress: Progress) -> None:
         self.name, self.stream, self._progress = name, stream, progress
-        self._stat = os.fstat(stream.fileno())
+        self._stat = None if is_member(name) else os.fstat(stream.fileno())  # an archive has checksums
         self._hash = hashlib.sha256()
         self._size = 0
 
@@ -59,17 +58,17 @@ class InputFile:
             yield chunk
 
     def finish(self) -> SourceFile:
-        before, now = self._stat, os.fstat(self.stream.fileno())
-        same = before.st_size == now.st_size and before.st_mtime_ns == now.st_mtime_ns
-        if stat.S_ISREG(now.st_mode) and not same:
-            raise changed(Path(self.name))
+        if (before := self._stat) and stat.S_ISREG(before.st_mode):
+            now = os.fstat(self.stream.fileno())
+            if (before.st_size, before.st_mtime_ns) != (now.st_size, now.st_mtime_ns):
+                raise changed(Path(self.name))
         return SourceFile(self.name, self._hash.hexdigest(), self._size)
 
 
 @contextmanager
 def input_file(name: str, progress: Progress) -> Iterator[InputFile]:
     try:
-        with open(name, "rb") as stream:
+        with open_file(name) as stream:
             yield InputFile(name, stream, progress)
     except OSError as error:
         raise SourceError(f"Cannot read {name}: {error.strerror or first_line(error)}.") from None

@@ -22,8 +22,8 @@ import psutil
 from mlx_dataprep.errors import SourceError, UsageError, did_you_mean
 from mlx_dataprep.findings import plural, quoted, size_text
 from mlx_dataprep.records import Json
+from mlx_dataprep.sources.archives import EXPANSION_ALLOWANCE, MAX_EXPANSION
 from mlx_dataprep.sources.raw import Cells, FileContext, RawRow
-from mlx_dataprep.sources.streams import EXPANSION_ALLOWANCE, MAX_EXPANSION
 from mlx_dataprep.sources.tables import HEADER_SAMPLE_ROWS, column_names, find_header
 
 MEMORY_ALLOWANCE = 256 * 2**20  # for any workbook, beside MAX_EXPANSION times its size
@@ -71,7 +71,7 @@ def _validate_archive(name: str, stream: BinaryIO, size: int) -> None:
     if any(part.endswith(".iwa") for part in parts):
         raise SourceError(f"{name} is a Numbers or Pages file. Export it as Excel, CSV or plain text.")
     if not any(part.startswith("xl/") or part == "content.xml" for part in parts):
-        raise SourceError(f"{name} is a zip archive. Unpack it and name the folder.")
+        raise SourceError(f"{name} is a zip archive, which cannot be read from a pipe. Save it, or unpack it.")
     if (unpacked := sum(parts.values())) > max(EXPANSION_ALLOWANCE, MAX_EXPANSION * size):
         raise SourceError(
             f"{name} expands from {size_text(size)} to {size_text(unpacked)}, as a decompression bomb does."

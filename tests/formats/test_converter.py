@@ -11,7 +11,7 @@ from support import assistant, chat, system, user
 from mlx_dataprep.errors import UsageError
 from mlx_dataprep.formats.converter import Converter
 from mlx_dataprep.formats.detect import detect_type, looks_like
-from mlx_dataprep.formats.fields import Unconvertible
+from mlx_dataprep.formats.fields import LeftOut, Unconvertible
 from mlx_dataprep.formats.registry import TYPES
 from mlx_dataprep.settings.dataset import DatasetSpec
 from mlx_dataprep.sources.raw import Cells
@@ -300,7 +300,7 @@ def test_no_row_causes_a_traceback_or_is_changed(row):
     before = json.dumps(row)
     for name in ("auto", *{shape.convert: name for name, shape in TYPES.items()}.values()):
         converter = Converter(DatasetSpec("a.json", type=name))
-        with suppress(Unconvertible, UsageError):
+        with suppress(LeftOut, Unconvertible, UsageError):
             converter.choose("a.json", [row])
             assert all(map(looks_like, converter(row)))
     assert json.dumps(row) == before

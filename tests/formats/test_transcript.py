@@ -13,6 +13,7 @@ from support import assistant, chat, read_jsonl, system, user, write_jsonl
 import mlx_dataprep
 from mlx_dataprep.checking.staging import stage
 from mlx_dataprep.errors import OutputError, UsageError
+from mlx_dataprep.findings import Remedy
 from mlx_dataprep.settings.dataset import DatasetSpec, parse_mapping
 from mlx_dataprep.settings.merge import load_settings
 
@@ -177,7 +178,7 @@ def test_a_column_can_mark_an_agents_message_as_a_note(column, values):
     write_jsonl(
         Path("a.jsonl"), [{"ticket": 1, "role": who, "body": text, column: value} for who, text, value in turns]
     )
-    assert f"--map {column.lower()}={column}" in staged("a.jsonl").notes[1]
+    assert staged("a.jsonl").faults[0].remedies == (Remedy.safe(map=(f"{column.lower()}={column}",)),)
     result = staged("a.jsonl", f"{column}={column}")
     assert (read_jsonl(result.path), result.notes[-1]) == ([chat("q", "a")], "a.jsonl: skipped 1 private message.")
 
@@ -249,7 +250,7 @@ def test_a_wrong_mapping_is_refused(pairs, said):
 
 
 def test_rows_without_a_conversation_and_endless_conversations(monkeypatch):
-    monkeypatch.setattr("mlx_dataprep.formats.transcript_join.OVERRUN_BYTES", 1000)
+    monkeypatch.setattr("mlx_dataprep.formats.message_store.OVERRUN_BYTES", 1000)
     result = staged(table([("", "agent", 1, "x"), *[("1", "agent", 1, "x")] * 99]), *MAP, max_line_bytes=200)
     assert [(bad.fault.rule, bad.fault.line) for bad in result.bad] == [("invalid-record", 2), ("line-too-long", 3)]
     assert "may lack a message" in result.notes[-1]
