@@ -109,7 +109,9 @@ def lay_out(sizes: RowSizes, batching: Batching) -> BatchLayout:
         groups = [BatchGroup(order[:used].reshape(-1, lines, batching.ranks).transpose(0, 2, 1), 0)] if used else []
     needs = [_needs(group, sizes, batching, sides) for group in groups]
     tight = np.concatenate([np.zeros((0, len(Shapes._fields)), np.int64), *needs])
-    shapes = _compiled(tight, groups, batching, sides)
+    shapes = _rounded(tight, groups, batching, sides)
+    if sides == 1:
+        _keep_plain_shapes(tight, shapes, batching)
     for table in (tight, shapes):
         _, width, _, start, tail = table.T
         tail[tail > WORTH_SHARING * (width - start)] = 0  # its attention would cost more than the prompt does
@@ -130,8 +132,7 @@ def _needs(group: BatchGroup, sizes: RowSizes, batching: Batching, sides: int) -
         return np.where(is_row, values[rows].astype(np.int64), _NO_LIMIT).min(axis=1)
 
     nothing = np.zeros(len(rows), np.int64)
-    longest = np.maximum(most(sizes.lengths), 2)
-    width = nothing + group.width if group.width else longest
+    width = nothing + group.width if group.width else np.maximum(most(sizes.lengths), 2)
     positions = np.maximum(np.where(is_row, sizes.trained[rows], 0).sum(axis=1), 1) * batching.steps.lean
     tail = nothing
     if sizes.sides and batching.steps.shared_prompt:
@@ -141,24 +142,21 @@ def _needs(group: BatchGroup, sizes: RowSizes, batching: Batching, sides: int) -
     if sizes.starts and not group.start:
         common = least(sizes.starts.with_typical)
         if not group.width:  # a step's rows follow one another in the file
-            steps = sizes.starts.with_previous[group.rows.transpose(0, 2, 1).reshape(len(group.rows), -1)]
-            steps[:, 0] = batching.limit if batching.limit < 2**31 else 2**31 - 1
-            common = np.maximum(common, np.repeat(steps.min(axis=1), batching.ranks))
+            following = group.rows.transpose(0, 2, 1).reshape(len(group.rows), -1)[:, 1:]
+            in_step = sizes.starts.with_previous[following].min(axis=1, initial=2**31 - 1)
+            common = np.maximum(common, np.repeat(in_step, batching.ranks))
         # The start ends one token early, so that all its targets are shared too.
         start = np.minimum(np.minimum(common, least(sizes.lengths)) - 1, width - 3)
         start = np.minimum(start, least(sizes.sides.forks)) if sizes.sides else start
         saves = plain._replace(start=start).computed(sides) <= WORTH_SHARING * plain.computed(sides)
         start = np.where(saves & (start >= LEAST_START) & is_row.any(axis=1), start, 0)
-    if not group.width and sides == 1:
-        width = np.where(start > 0, width, np.minimum(1 + PAD_TO * -(-most(sizes.lengths) // PAD_TO), batching.limit))
-    return np.stack(plain._replace(width=width, start=start), axis=1)
+    return np.stack(plain._replace(start=start), axis=1)
 
 
-def _compiled(needs: Counts, groups: list[BatchGroup], batching: Batching, sides: int) -> Counts:
-    """Round the batches' shapes up to a few."""
+def _rounded(needs: Counts, groups: list[BatchGroup], batching: Batching, sides: int) -> Counts:
+    """Give the batches that have a shared start, or two sequences to a row, a few shapes."""
     shapes, (_, width, _, start, _) = needs.copy(), needs.T
     plain = (start == 0) & (sides == 1)
-    shapes[plain] = share_shapes(needs[plain], width[plain], 0, sides)
     kinds = np.minimum(start, 1)
     if batching.batch_tokens and groups:  # a wider shape or a shorter start could exceed the budget
         counts = [group.rows.shape[0] * group.rows.shape[1] for group in groups]
@@ -167,6 +165,17 @@ def _compiled(needs: Counts, groups: list[BatchGroup], batching: Batching, sides
     most = batching.max_shapes if sides > 1 else max(batching.max_shapes // 2, 1)
     shapes[~plain] = share_shapes(needs[~plain], kinds[~plain], most, sides)
     return shapes
+
+
+def _keep_plain_shapes(tight: Counts, shapes: Counts, batching: Batching) -> None:
+    """Where a batch's shared shape would save nothing, give it the one that it has in a run without sharing."""
+    needs, rounded = Shapes(*tight.T), Shapes(*shapes.T)
+    plain = needs.start == 0
+    if not batching.batch_tokens:
+        stock_width = np.minimum(1 + PAD_TO * -(-needs.width // PAD_TO), batching.limit)
+        plain |= rounded.computed(1) >= needs.rows * stock_width
+        needs.width[plain], needs.start[plain] = stock_width[plain], 0
+    shapes[plain] = share_shapes(tight[plain], needs.width[plain], 0, 1)
 
 
 def _by_tokens(sizes: RowSizes, batching: Batching, sides: int) -> Iterator[BatchGroup]:

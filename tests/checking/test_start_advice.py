@@ -78,11 +78,11 @@ def test_the_plan_counts_the_batches_that_the_trainer_makes(model, name, batch_t
         for n in range(41)
     ]
     settings = {"objective": name, "order": "prefix", "batch_tokens": batch_tokens, "num_layers": 2, "loss": "lean"}
-    copy = freeze(write_data(Path("data"), train=rows), model=model, **settings)
+    frozen = freeze(write_data(Path("data"), train=rows), model=model, **settings)
     batching = Batching(4, 2048, batch_tokens, 1, CheaperSteps(True, True, name != "sft"), by_start=True)
-    batcher = Batcher(Sequences.open(Path(copy.path), "train"), Objective(name), batching)
+    batcher = Batcher(Sequences.open(frozen.copy.path, "train"), Objective(name), batching)
     batcher.reference = batcher.sizes.lengths[:, None] * [0.0, 0.0]
-    batches, plan = list(islice(batcher.training(), len(batcher))), copy.report.plan
+    batches, plan = list(islice(batcher.training(), len(batcher))), frozen.report.plan
     shapes = Counter(
         (each.tokens.shape, each.positions.shape, each.start, getattr(each.tails, "shape", 0)) for each in batches
     )

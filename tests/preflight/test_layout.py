@@ -68,7 +68,14 @@ def test_every_shape_holds_its_rows(starts, batch_tokens, by_start, ranks, sides
             assert not shape.start or all(common_length(each.ids, own[0][0].ids) > shape.start for each in row)
             assert not shape.tail or len(row[1].ids) - 1 - fork_of(*row) <= shape.tail
     assert sorted(seen) == list(range(len(rows)))
-    assert len(plan.shapes) <= MAX_SHAPES
+    assert sum(bool(shape.start or sides > 1) for shape in plan.shapes) <= MAX_SHAPES
+
+
+def test_no_batch_costs_more_than_without_sharing_however_few_the_shapes():
+    rows, batching = by_prefix(rows_of(200, [100, 300, 1500])), SHARING._replace(max_shapes=2)
+    shared, plain = planned(rows, batching).layout, planned(rows, batching._replace(steps=CheaperSteps())).layout
+    costs = np.array([[each.shape(step, 0).computed() for each in (shared, plain)] for step in range(len(plain))])
+    assert (costs[:, 0] <= costs[:, 1]).all() and costs[:, 0].sum() < costs[:, 1].sum()
 
 
 @pytest.mark.parametrize("batch_tokens", [None, 2000])
@@ -117,10 +124,6 @@ def test_sorting_in_little_memory_finds_the_same_families(monkeypatch):
 
 
 def test_a_prompt_runs_once_unless_it_is_a_small_part_of_its_pair():
-    def tails(start, own):
-        rows = [rows_of(count, [start], 2, own)[0] for count in range(1, 9)]
-        return {bool(shape.tail) for shape in planned(rows, SHARING._replace(batch_size=1)).shapes}
-
-    assert tails(200, 60) == {True}
+    assert all(shape.tail for shape in planned(rows_of(8, [200], 2), SHARING._replace(batch_size=1)).shapes)
     rows = [[MadeSequence(np.arange(100) * (side + 1), np.arange(100) > 2) for side in range(2)]]
     assert [shape.tail for shape in planned(rows, SHARING._replace(batch_size=1)).shapes] == [0]
