@@ -1,4 +1,4 @@
-"""Times `mlx-dataprep check --exclude` beside the plain check, for the figure in docs/selecting.md.
+"""Times `mlx-dataprep check --exclude` beside the plain check, for the figure in docs/reference/selection.md.
 
     python scripts/bench_exclude.py TEXT_FILE [--megabytes 100] [--prompts 10000] [--model MODEL]
 

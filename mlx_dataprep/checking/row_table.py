@@ -53,7 +53,6 @@ class RowTable:
         self._columns: dict[str, Rows] = {}
         self._lines_before = [0] * len(inputs)
         self.spool, self._spooled = scratch / "spool", 0
-        self._spool = self.spool
         self.spool.unlink(missing_ok=True)
 
     def __len__(self) -> int:

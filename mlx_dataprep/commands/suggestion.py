@@ -29,7 +29,7 @@ def suggest(resolved: ResolvedData, failed: Checked, *, training: bool, launchin
     # The check's own result stands, whatever keeps a trial from running.
     with Rechecker(training=training, launching=launching) as runner, suppress(DataprepError, UsersChoice):
         found = _Search(resolved, failed, runner).run()
-        if found.checked.report.ok and not loses_most_rows(found.checked, failed):
+        if found.checked.report.ok and not is_in_doubt(found) and not loses_most_rows(found.checked, failed):
             return described(found, resolved.settings)
     return None
 
