@@ -1,6 +1,7 @@
 """Computes the report's figures from the row table."""
 
 import math
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -97,7 +98,8 @@ def changes(table: RowTable, selection: Selection) -> dict[str, int]:
         "expanded_into": count(Flag.TURN),
         "arguments_rewritten": count(Flag.ARGUMENTS),
         "stop_token_added": count(Flag.ADDED_STOP),
-        "fixed": sources(Flag.FIXED),
+        # A row that was fixed while it was read may have been fixed again, so this is the least that it can be.
+        "fixed": max([sources(Flag.FIXED), *_fixed_while_reading(table).values()]),
         "repeated": selection.repeats,
         "unsampled": selection.unsampled,
         "rejected": int(selection.rejected.sum()),
@@ -109,7 +111,12 @@ def fixed(table: RowTable, selection: Selection) -> dict[str, int]:
     """How many source rows each fix or edit changed, of those that are kept."""
     rows = np.flatnonzero((table["fixes"] > 0) & ~selection.rejected)
     changed = {name: rows[table["fixes"][rows] >> bit & 1 > 0] for bit, name in enumerate(edit_names())}
-    return {name: len(distinct(table.source_keys(own))) for name, own in changed.items() if len(own)}
+    counts = {name: len(distinct(table.source_keys(own))) for name, own in changed.items() if len(own)}
+    return dict(_fixed_while_reading(table) + Counter(counts))
+
+
+def _fixed_while_reading(table: RowTable) -> Counter[str]:
+    return sum((each.staged.fixed for each in table.inputs if each.staged), Counter())
 
 
 def dropped(table: RowTable, policy: RulePolicy) -> dict[str, int]:

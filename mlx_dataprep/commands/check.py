@@ -2,14 +2,14 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mlx_dataprep.checking.check import Checked, find_model, run_check
-from mlx_dataprep.checking.inputs import ResolvedData, find_sources, named_data
+from mlx_dataprep.checking.inputs import Data, ResolvedData, data_of, find_sources, named_data
 from mlx_dataprep.checking.report import Report
 from mlx_dataprep.commands.templates import with_chat_template
 from mlx_dataprep.errors import DataprepError, UsageError
@@ -24,7 +24,7 @@ from mlx_dataprep.records import FrozenCopy, Manifest
 from mlx_dataprep.settings.merge import Settings, load_settings
 
 AnyPath = str | os.PathLike[str]
-DataArgument = AnyPath | Sequence[AnyPath] | None
+DataArgument = AnyPath | Iterable[Any] | Mapping[str, Any] | None
 
 
 class DamagedCopy(DataprepError):
@@ -44,14 +44,14 @@ class DamagedCopy(DataprepError):
 
 
 def resolve_data(
-    paths: Sequence[str], settings: Settings, progress: Progress = SILENT, *, needs_model: str | None = None
+    paths: Data, settings: Settings, progress: Progress = SILENT, *, needs_model: str | None = None
 ) -> ResolvedData:
     """Find the sources and the model. `needs_model` names the command or flag that cannot work without one."""
     return resolve_for_models(paths, [settings], progress, needs_model=needs_model)[0]
 
 
 def resolve_for_models(
-    paths: Sequence[str], variants: Sequence[Settings], progress: Progress, *, needs_model: str | None = None
+    paths: Data, variants: Sequence[Settings], progress: Progress, *, needs_model: str | None = None
 ) -> list[ResolvedData]:
     """`resolve_data` for several settings that differ only in their model. The sources are found once."""
     RulePolicy.of(variants[0].options)
@@ -62,7 +62,7 @@ def resolve_for_models(
         given = _with_redacted_system(given)
         settings, notes = inherit(given, earlier, copy.path) if copy else keep_recorded_mask(given)
         settings = resolve_splits_from(settings, progress, earlier if copy else {})
-        request = request or find_sources(named, settings, progress)
+        request = request or find_sources(named or paths, settings, progress)
         if needs_model and settings.trainer.model is None:
             is_local = bool(copy and earlier.get("model"))
             raise UsageError(f"{needs_model} needs a model. {notes[-1] if is_local else 'Add --model.'}")
@@ -126,16 +126,15 @@ def resolve_splits_from(settings: Settings, progress: Progress, data_manifest: M
     return settings.with_values(splits_from=str(folder))
 
 
-def data_paths(data: DataArgument) -> list[str]:
-    """The paths for a library call's `data`."""
-    return [os.fspath(path) for path in ([data] if isinstance(data, str | os.PathLike) else data or [])]
+def data_paths(data: DataArgument) -> Data:
+    return data_of(data)
 
 
 def resolve_arguments(
     data: DataArgument, config: AnyPath | None, settings: dict[str, Any], progress: ProgressCallback | None = None
 ) -> ResolvedData:
     """`resolve_data` for the arguments of a library call."""
-    return resolve_data(data_paths(data), load_settings(settings, config), reporting_to(progress))
+    return resolve_data(data_of(data), load_settings(settings, config), reporting_to(progress))
 
 
 @contextmanager
