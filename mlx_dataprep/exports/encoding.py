@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from mlx_dataprep.exports.documents import Documents
 from mlx_dataprep.findings import Fault
 from mlx_dataprep.formats.fields import Unconvertible
-from mlx_dataprep.model.engine import REFERENCE, Batch, Engine, Probe, SpotCheck
+from mlx_dataprep.model.engine import REFERENCE, Encoded, Engine, Probe, SpotCheck
 from mlx_dataprep.sources.blocks import Block
 from mlx_dataprep.sources.json_text import BLANK_LINE, read_line
 from mlx_dataprep.sources.raw import too_long
@@ -42,13 +42,13 @@ class LineFaults:
 
 
 @dataclass(frozen=True)
-class Encoded:
+class EncodedBlock:
     batch: dict[str, Documents]
     faulty: list[LineFaults]
     lines: int
 
 
-def spot_checks(texts: list[str], batch: Batch | None) -> list[SpotCheck]:
+def spot_checks(texts: list[str], batch: Encoded | None) -> list[SpotCheck]:
     """A sample of the texts, for mlx-lm's tokenizer to confirm. `batch` holds their ids, with special tokens.
 
     Without a batch, and for the start of a long text, the fast engine is asked again.
@@ -72,7 +72,7 @@ class Encoder:
     drop: frozenset[str]
     max_line_bytes: int
 
-    def __call__(self, engine: Engine, job: Block | bytes) -> tuple[Encoded, list[SpotCheck]]:
+    def __call__(self, engine: Engine, job: Block | bytes) -> tuple[EncodedBlock, list[SpotCheck]]:
         if isinstance(job, Block) and job.oversize:
             lines = [next(job.chunks(self.max_line_bytes + 8)).ljust(self.max_line_bytes + 8)]
         else:
@@ -95,7 +95,7 @@ class Encoder:
                 rows.pop(index, None)
         if len(rows) < len(indices):
             result = self.handler.tokenize(engine, list(rows.values()))
-        encoded = Encoded(result.batch, [faulty[index] for index in sorted(faulty)], len(lines))
+        encoded = EncodedBlock(result.batch, [faulty[index] for index in sorted(faulty)], len(lines))
         return encoded, [] if engine.name == REFERENCE else result.spot_checks
 
     def _read(self, line: bytes) -> tuple[Any, list[Fault]]:

@@ -15,7 +15,7 @@ from mlx_dataprep.checking.rejected import RejectedWriter
 from mlx_dataprep.checking.workers import Pool, default_workers
 from mlx_dataprep.errors import SourceError
 from mlx_dataprep.exports.documents import Documents, Written
-from mlx_dataprep.exports.encoding import Encoded, Encoder, Handler, is_dropped
+from mlx_dataprep.exports.encoding import EncodedBlock, Encoder, Handler, is_dropped
 from mlx_dataprep.exports.feed import Chunk, Feed, selected_chunks
 from mlx_dataprep.exports.layout import ExportLayout
 from mlx_dataprep.exports.outcome import Outcome
@@ -107,7 +107,7 @@ class Stream:
                 outcome.tally.add([fault.at(spec.path)])
         return splits
 
-    def _tallied(self, results: Iterable[tuple[Chunk, Encoded]]) -> Iterator[tuple[str, dict[str, Documents]]]:
+    def _tallied(self, results: Iterable[tuple[Chunk, EncodedBlock]]) -> Iterator[tuple[str, dict[str, Documents]]]:
         before = 0
         for chunk, result in results:
             block = chunk.job if isinstance(chunk.job, Block) else None
