@@ -12,10 +12,12 @@ import numpy as np
 import psutil
 from safetensors.numpy import load_file
 
-from mlx_dataprep.commands.check import check_data, resolve_data
-from mlx_dataprep.commands.train import Listener, launch, prepare, training_settings
+from mlx_dataprep.commands.train import TrainListener, train_on
 from mlx_dataprep.progress import Progress
-from mlx_dataprep.runs.folder import Record
+from mlx_dataprep.reports.run import run_text
+from mlx_dataprep.runs.folder import RunFolder
+from mlx_dataprep.runs.record import Record
+from mlx_dataprep.runs.status import run_status
 from mlx_dataprep.settings.merge import load_settings
 
 SCRIPTS = Path(sysconfig.get_path("scripts"))
@@ -23,7 +25,9 @@ ENDLESS = ["--iters", "100000", "--save-every", "50", "--steps-per-report", "5"]
 
 
 def train_command(model, *arguments):
-    return [str(word) for word in (SCRIPTS / "mlx-dataprep", "train", "--model", model, "--num-layers", 2, *arguments)]
+    """The trial is off unless it is asked for, as it is by default only on a CPU."""
+    words = (SCRIPTS / "mlx-dataprep", "train", "--model", model, "--num-layers", 2, "--no-trial", *arguments)
+    return list(map(str, words))
 
 
 def run(command, cwd=None, env=None):
@@ -48,21 +52,24 @@ class Notes(Progress):
         self.text += message + "\n"
 
 
-def prepared(model, data="data", config=None, notes=None, **settings):
+def attempted(model, notes=None, data="data", config=None, dry_run=False, **settings):
+    """`train` with its supervisor in this process, which saves a start of Python. `notes` gets all of its output."""
     notes = notes or Notes()
-    given = training_settings(load_settings({"model": model, "num_layers": 2} | settings, config), notes)
-    resolved = resolve_data([data] if data else [], given)
-    with check_data(resolved, training=True, launching=True) as checked:
-        assert checked.report.ok, checked.report.findings
-        return prepare(resolved, checked)
+    given = load_settings({"model": model, "num_layers": 2, "trial": False} | settings, config)
+    listener = TrainListener(notes, lambda output: notes.note(output.decode(errors="replace")))
+    return train_on([data] if data else [], given, listener, dry_run=dry_run)
 
 
 def launched(model, notes=None, **settings):
-    """`train` with its supervisor in this process, which saves a start of Python. The run must finish."""
-    notes, output = notes or Notes(), []
-    result = launch(prepared(model, notes=notes, **settings), Listener(notes, output.append))
-    assert result.record and result.record.outcome == "finished", (result, b"".join(output).decode())
+    """The record of a run that must finish."""
+    result = attempted(model, notes := notes or Notes(), **settings)
+    assert result.record and result.record.outcome == "finished", (result, result.report.findings, notes.text)
     return result.record
+
+
+def summary(path="adapters", record=None):
+    folder = RunFolder(Path(path))
+    return run_text(run_status(folder, record or folder.current_record()))
 
 
 def metric(folder, name):

@@ -40,15 +40,15 @@ def freeze(
 
 def _print_with_command(checked: "Checked", copy: FrozenCopy, output: Output) -> None:
     """Print the report of preference or KTO data, and how to train on it."""
-    from mlx_dataprep.cli.checked_output import print_report, report_json
-    from mlx_dataprep.commands.preferences import handover
+    from mlx_dataprep.commands.freeze import FreezeResult
+    from mlx_dataprep.commands.preferences import training_command
+    from mlx_dataprep.reports.terminal import report_text
 
-    found = handover(checked, copy)
+    found = training_command(checked, copy)
     report = replace(checked.report, notes=[*checked.report.notes, *found.notes])
+    console.progress.finish()
     if output.as_json:
-        console.say_json(report_json(report, copy) | {"command": found.command, "download": found.download})
-        return
-    print_report(report, output, copy)
-    if found.command:
-        console.say("\nTo train on the pairs, install mlx-lm-lora and run:")
-        console.say("\n".join(shlex.join(words) for words in (found.download, found.command) if words))
+        console.say_json(FreezeResult(report, copy).to_json() | {"command": found.command, "download": found.download})
+    else:
+        console.show(report_text(report, console.use_colour(), f"Frozen copy: {copy.path}"))
+        console.say(f"\nTo train on it:\n{shlex.join(found.command)}")

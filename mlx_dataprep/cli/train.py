@@ -1,9 +1,9 @@
 """The `train` command. Run as a module, it is the background half of `--detach`."""
 
 import os
-import shlex
 import sys
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -15,7 +15,8 @@ from mlx_dataprep.errors import DataprepError
 from mlx_dataprep.settings.merge import Settings
 
 if TYPE_CHECKING:
-    from mlx_dataprep.commands.train import Listener, TrainResult
+    from mlx_dataprep.commands.train_inputs import Prepared
+    from mlx_dataprep.commands.train_result import TrainResult
 
 
 @with_settings()
@@ -29,40 +30,35 @@ def train(
     report: ReportFile = None,
     excerpts: Excerpts = False,
 ) -> None:
-    """Check, freeze, verify, and only then run mlx_lm.lora. Takes all of its flags."""
-    from mlx_dataprep.cli.checked_output import check_or_exit, print_report, report_json
-    from mlx_dataprep.commands import train as job
-    from mlx_dataprep.reports.run import result_json, result_text
+    """Check the data, freeze it, and train an adapter under guard. Takes every flag of mlx_lm.lora."""
+    from mlx_dataprep.cli.checked_output import print_report, refuse_bad_output, write_files
+    from mlx_dataprep.commands.train import TrainListener, train_on
+    from mlx_dataprep.reports.run import result_text
+    from mlx_dataprep.reports.sweep import sweep_plan_text
 
-    settings = job.training_settings(settings, console.progress)
     output = Output(as_json, rows, report, excerpts)
-    with check_or_exit(paths or [], settings, output, training=True, launching=not dry_run) as (resolved, checked):
-        prepared = job.prepare(resolved, checked)
-    if not as_json:
-        print_report(prepared.report, output, prepared.frozen)
-    if dry_run:
-        commands = job.dry_run(prepared, console.progress)
-        status, fields = console.PASSED, commands._asdict()
-        text = "\n".join(shlex.join(words) for words in (commands.download, commands.command) if words)
+    refuse_bad_output(output)
+
+    def on_frozen(prepared: "Prepared") -> None:
+        console.progress.finish()
+        if not as_json:
+            print_report(prepared.report, output, prepared.frozen)
+        if sweep := prepared.sweep:
+            (console.note if as_json else console.say)(sweep_plan_text(sweep))
+
+    listener = TrainListener(console.progress, _echo, _is_terminal(), partial(write_files, output=output), on_frozen)
+    result = train_on(paths or [], settings, listener, dry_run=dry_run)
+    if result.kind == "check-failed":
+        print_report(result.report, output)
+    elif as_json:
+        console.say_json(result.to_json())
     else:
-        listener = _listener()
-        result = job.launch(prepared, listener, supervisor=__name__)
-        status, fields, text = _exit_status(result), result_json(result), result_text(result)
-        if result.record and status != console.PASSED and listener.terminal:
-            _echo(b"\x1b[?25h\n")  # the trainer's progress bar hid the cursor
-    if as_json:
-        console.say_json(report_json(prepared.report, prepared.frozen) | fields | {"ok": status == console.PASSED})
-    else:
-        console.say(text)
-    raise typer.Exit(status)
+        console.say(result_text(result))
+    raise typer.Exit(_exit_status(result))
 
 
-def _listener() -> "Listener":
-    from mlx_dataprep.commands.train import Listener
-    from mlx_dataprep.reports.run import trial_text
-
-    terminal = os.isatty(2) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    return Listener(console.progress, _echo, lambda trial: console.note(trial_text(trial)), terminal)
+def _is_terminal() -> bool:
+    return os.isatty(2) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 def _echo(output: bytes) -> None:
@@ -73,25 +69,26 @@ def _echo(output: bytes) -> None:
 
 
 def _exit_status(result: "TrainResult") -> int:
-    if result.kind in ("detached", "nothing-left") or (result.record and result.record.outcome == "finished"):
+    if result.ok:
         return console.PASSED
     if result.interrupt:
         return 128 + result.interrupt
-    return console.FAILED if result.refused else console.TRAINER_FAILED
+    return console.FAILED if result.refused or result.kind == "check-failed" else console.TRAINER_FAILED
 
 
-def _in_background(encoded_run: str) -> int:
+def _in_background(encoded_run: str) -> None:
+    """Nobody reads this process's exit status: `status` goes by the record."""
     from mlx_dataprep.commands.train import run_detached
-    from mlx_dataprep.reports.run import result_text
+    from mlx_dataprep.reports.run import run_text
+    from mlx_dataprep.training.supervisor import Listener
 
     try:
-        result = run_detached(encoded_run, _listener())
-        status, text = _exit_status(result), result_text(result)
+        console.say(run_text(run_detached(encoded_run, Listener(console.progress, _echo))))
     except (DataprepError, OSError) as error:
-        status, text = console.COULD_NOT_RUN, f"error: {error}"
-    console.say(text)
-    return status
+        console.say(f"error: {error}")
+    except KeyboardInterrupt:
+        console.say("Interrupted.")
 
 
 if __name__ == "__main__":
-    sys.exit(_in_background(sys.argv[1]))
+    _in_background(sys.argv[1])

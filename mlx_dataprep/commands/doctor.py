@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mlx_dataprep.commands.check import check_data, resolve_arguments
-from mlx_dataprep.commands.train import Listener, launch, prepare
+from mlx_dataprep.commands.train import train
 from mlx_dataprep.errors import DataprepError, first_line
 from mlx_dataprep.findings import plural
 from mlx_dataprep.preflight.plan import Plan
 from mlx_dataprep.preflight.readiness import Check
 from mlx_dataprep.preflight.weights import ADAPTER
 from mlx_dataprep.progress import SILENT, Progress
-from mlx_dataprep.runs.folder import Record, RunFolder, losses
+from mlx_dataprep.runs.folder import RunFolder, losses
+from mlx_dataprep.runs.record import Record
 from mlx_dataprep.runs.state import read_tensors
 from mlx_dataprep.storage.atomic import remove
 from mlx_dataprep.storage.scratch import scratch_folder
@@ -22,7 +22,7 @@ from mlx_dataprep.training import tiny_model
 
 REPORT_IT = "Please paste this whole output into a bug report."
 _ITERS, _BREAK = 6, 3  # the break comes between two updates, so it has accumulated gradients to keep
-_SETTINGS = {
+_SETTINGS: dict[str, Any] = {
     "num_layers": 2,
     "batch_size": 2,
     "iters": _ITERS,
@@ -37,6 +37,8 @@ _MEMORY_TOLERANCE = 0.15
 # A GPU adds floats in no fixed order. Losing the optimizer's state moves the adapter many times further than this.
 _RESUME_TOLERANCE = 0.02
 _LOSS_TOLERANCE = 0.02
+# Adam moves a weight as far for a tiny gradient as for a large one, which magnifies 16-bit rounding.
+_SHARING_TOLERANCE = 0.3
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class _StageFailed(Exception):
 
 
 def self_test(progress: Progress = SILENT) -> SelfTest:
-    """Check, plan, try out, train and resume with the stock mask; then train with the lean loss and token batches."""
+    """Check, plan, try out, train and resume with the stock mask; then try token batches and each cheaper step."""
     import mlx.core as mx
 
     started, on_gpu = time.monotonic(), mx.default_device() == mx.gpu
@@ -79,7 +81,7 @@ def self_test(progress: Progress = SILENT) -> SelfTest:
             tiny_model.write_model(scratch / "model", size)
             tiny_model.write_rows(scratch / "data", size)
             runs = _Runs(scratch, result.measurements, progress)
-            for stages in (runs.stock(), runs.lean(2 * size.row_tokens)):
+            for stages in (runs.stock(), runs.cheaper(size.row_tokens), _chunked_recurrence()):
                 try:
                     for check in stages:
                         result.checks.append(check)
@@ -114,8 +116,10 @@ class _Runs:
         detail = f"differs by {distance:.1e} from" if distance else "equals"
         yield _verdict("resume", distance <= _RESUME_TOLERANCE, f"the adapter {detail} an unbroken run's", distance)
 
-    def lean(self, batch_tokens: int) -> Iterator[Check]:
-        settings = {"train_on": "assistant", "batch_tokens": batch_tokens, "batch_size": None}
+    def cheaper(self, row_tokens: int) -> Iterator[Check]:
+        settings = {"train_on": "assistant", "batch_tokens": 4 * row_tokens, "batch_size": None, "shared_start": False}
+        # The rows share a system message. With dropout each would draw its own mask for it.
+        settings |= {"system": "Be brief. " * (row_tokens // 10), "lora_parameters": None}
         plan, _ = self._train("token-batches", "full", loss="full", **settings)
         first, full = self._first_and_last_loss("full")
         detail = f"{plural(plan.batches, 'step')} in a pass; validation loss went from {first:.3f} to {full:.3f}"
@@ -127,30 +131,31 @@ class _Runs:
         yield _verdict("lean-loss", record.loss == "lean" and abs(lean - full) <= _LOSS_TOLERANCE * full, detail)
         yield from self._memory("lean-plan", "lean loss, token batches", plan, record)
 
+        _, record = self._train("shared-start", "shared", loss="lean", **settings | {"shared_start": True})
+        distance = self._distance("lean", "shared")
+        detail = f"the adapter differs by {distance:.1e} from the one without it"
+        if record.shared_start:
+            yield _verdict("shared-start", distance <= _SHARING_TOLERANCE, detail, distance)
+        else:
+            yield Check("shared-start", "warning", "it differs from the plain step here, so runs go without", REPORT_IT)
+
     def _train(self, stage: str, folder: str, **settings: Any) -> tuple[Plan, Record]:
-        """Do what `train` does. Raise _Failed unless the run finishes."""
+        """Do what `train` does. Raise _StageFailed unless the run finishes."""
         self.progress.start(f"Self-test: {stage}")
-        places = {
+        places: dict[str, Any] = {
             "model": self.home / "model",
             "adapter_path": self.home / folder,
             "out": self.home / f"frozen-{settings.get('train_on')}",
         }
         try:
-            resolved = resolve_arguments(self.home / "data", None, _SETTINGS | places | settings)
-            with check_data(resolved, training=True, launching=True) as checked:
-                if errors := [finding for finding in checked.report.findings if finding.severity == "error"]:
-                    raise _StageFailed(stage, f"the check failed with {errors[0].rule}: {errors[0].message}")
-                prepared = prepare(resolved, checked)
-            result = launch(prepared, Listener())
+            result = train(self.home / "data", **_SETTINGS | places | settings)
         except DataprepError as error:
             raise _StageFailed(stage, str(error)) from None
-        if result.interrupt:
-            raise KeyboardInterrupt
-        if result.trial:
-            raise _StageFailed(stage, f"in the trial: {result.trial.report.message or 'it needs too much memory'}")
-        if not (result.record and result.record.outcome == "finished" and prepared.report.plan):
-            raise _StageFailed(stage, result.record.message if result.record else result.message)
-        return prepared.report.plan, result.record
+        if errors := [finding for finding in result.report.findings if finding.severity == "error"]:
+            raise _StageFailed(stage, f"the check failed with {errors[0].rule}: {errors[0].message}")
+        if not (result.ok and result.record and result.report.plan):
+            raise _StageFailed(stage, result.message)
+        return result.report.plan, result.record
 
     def _memory(self, stage: str, name: str, plan: Plan, record: Record) -> Iterator[Check]:
         """An estimate that is merely off is a warning, since training still works."""
@@ -174,6 +179,18 @@ class _Runs:
         apart = sum(((one[name] - other[name]) ** 2).sum().item() for name in one)
         learned = sum((tensor**2).sum().item() for name, tensor in one.items() if name.endswith("lora_b"))
         return float(apart / (learned or 1)) ** 0.5
+
+
+def _chunked_recurrence() -> Iterator[Check]:
+    """Where it differs, runs still work, but need far more memory."""
+    from mlx_dataprep.objectives import chunked_recurrence
+
+    form, reason = chunked_recurrence.self_test()
+    if form:
+        way = "MLX's kernel" if form == "kernel" else "the chunked form"
+        yield Check("gated-delta", "ok", f"{way} gives the outputs and gradients of mlx-lm's recurrence", value=form)
+    else:
+        yield Check("gated-delta", "warning", f"Qwen3.5 would train token by token: {reason}", REPORT_IT)
 
 
 def _verdict(stage: str, holds: bool, detail: str, value: float | None = None) -> Check:

@@ -1,164 +1,115 @@
-"""A run as text: its loss curve, how it ended, and how far it has come."""
+"""A run as text: its loss curve, how it ended or how far it has come, and what to do next."""
 
-import json
 import math
-import os
 import shlex
-from contextlib import suppress
 from datetime import UTC, datetime
-from pathlib import Path
 
-from mlx_dataprep.commands.train import TrainResult
+from mlx_dataprep.commands.train_result import TrainResult
 from mlx_dataprep.findings import plural, size_text
-from mlx_dataprep.model.files import SMALL_FILES, WEIGHT_FILES
 from mlx_dataprep.preflight.fit import fitted_text
 from mlx_dataprep.preflight.weights import ADAPTER
-from mlx_dataprep.records import Json
-from mlx_dataprep.runs.folder import LOG, Record, RunFolder, as_json, losses
-from mlx_dataprep.settings.command_line import as_flags
-from mlx_dataprep.training.commands import program
-from mlx_dataprep.training.trial import Trial
+from mlx_dataprep.reports.curves import curves_text
+from mlx_dataprep.reports.next_commands import eval_command, resume_command, status_command, try_command
+from mlx_dataprep.reports.sweep import sweep_lines
+from mlx_dataprep.runs.advice import advice
+from mlx_dataprep.runs.folder import LOG, losses
+from mlx_dataprep.runs.record import Record
+from mlx_dataprep.runs.status import RunStatus, duration_text
 
-_WIDTH, _HEIGHT = 60, 10
-_LOSSES = ("train_loss", "val_loss")
 _HEADLINES = {"finished": "Finished", "non-finite": "Stopped", "failed": "Failed", "interrupted": "Interrupted"}
-
-
-def duration_text(seconds: float) -> str:
-    minutes = round(seconds / 60)
-    if seconds < 90:
-        return f"{max(round(seconds), 1)} s"
-    return f"{minutes} min" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02d} min"
-
-
-def loss_curve(metrics: list[Json]) -> list[str]:
-    """Draw the losses as text. Reports that share a column are averaged, and one point makes no curve."""
-    series = {"*": losses(metrics, "train_loss"), "o": losses(metrics, "val_loss")}
-    iterations = [iteration for points in series.values() for iteration, _ in points]
-    if len(set(iterations)) < 2:
-        return []
-    first, last = min(iterations), max(iterations)
-    cells: dict[tuple[str, int], list[float]] = {}
-    for mark, points in series.items():
-        for iteration, loss in points:
-            cells.setdefault((mark, round((iteration - first) / (last - first) * (_WIDTH - 1))), []).append(loss)
-    means = {cell: sum(values) / len(values) for cell, values in cells.items()}
-    low, high = min(means.values()), max(means.values())
-    grid = [[" "] * _WIDTH for _ in range(_HEIGHT)]
-    for (mark, column), loss in means.items():
-        grid[round((high - loss) / (high - low or 1) * (_HEIGHT - 1))][column] = mark
-    labels = [f"{high:.4g}", *[""] * (_HEIGHT - 2), f"{low:.4g}"]
-    return [
-        "Loss: * train" + (", o valid" if series["o"] else ""),
-        *(f"{label:>9} |{''.join(row)}".rstrip() for label, row in zip(labels, grid, strict=True)),
-        f"{'':>9} +{'-' * _WIDTH}",
-        f"{'':>11}{first:<{_WIDTH // 2},}{f'iteration {last:,}':>{_WIDTH // 2}}",
-    ]
+_REWARDS = {"chosen_reward": "chosen", "rejected_reward": "rejected", "reward_margin": "margin"}
 
 
 def result_text(result: TrainResult) -> str:
-    """The last words of `train`."""
-    folder, record = result.run.folder, result.record
+    """The last words of `train`, after the check's report."""
+    if result.kind == "dry-run":
+        return "\n".join(shlex.join(words) for words in (result.download, result.command) if words)
     if result.kind == "not-started":
-        return f"{trial_text(result.trial) if result.trial else result.message}\nTraining was not started."
-    if record is None:
-        return result.message
-    if result.kind == "detached":
-        return detached_text(folder, record)
-    return run_text(folder, record) if result.run.job.trainer.train else tested_text(record)
+        return f"{result.message}\nTraining was not started."
+    if result.status and result.kind == "detached":
+        folder, pid = result.status.folder, result.status.record.pid
+        return (
+            f"Training in the background as process {pid}, with its log in {folder.path / LOG}.\n"
+            f"See how it is going: {status_command(folder)}"
+        )
+    if result.status:
+        return run_text(result.status)
+    return _tested_text(result.record) if result.record else result.message
 
 
-def result_json(result: TrainResult) -> Json:
-    """What `train --json` adds to the check's report."""
-    if result.trial:
-        return {"trial": (result.trial.figures or {}) | {"message": trial_text(result.trial)}}
-    if result.record:
-        trains = result.run.job.trainer.train
-        return {"run": run_json(result.run.folder, result.record) if trains else as_json(result.record)}
-    if result.kind == "not-started":
-        return {"run": as_json(result.run.record) | {"outcome": "failed", "message": result.message}}
-    return {}
-
-
-def trial_text(trial: Trial) -> str:
-    if trial.figures is None:
-        return trial.report.message if trial.interrupt else f"The trial failed. {trial.report.message}"
-    budget = f" of {size_text(trial.budget_bytes)}" if trial.budget_bytes else ""
-    peak = f"The widest batch peaked at {size_text(trial.figures['peak_bytes'])}{budget}"
-    if not trial.fits:
-        return f"out-of-memory: {peak}. {trial.advice} To try it as it is, add --allow out-of-memory."
-    return (
-        f"{peak}, and a step took {trial.figures['step_seconds']:.3g} s. "
-        f"Expect about {duration_text(trial.figures['expected_seconds'])} of training, plus validation."
-    )
-
-
-def tested_text(record: Record) -> str:
+def _tested_text(record: Record) -> str:
     if record.test_loss is None:
-        return record.message or "No batch was tested. Raise --test-batches."
+        nothing = (
+            "mlx_lm.lora printed the test loss above." if record.stock else "No batch was tested. Raise --test-batches."
+        )
+        return record.message or nothing
+    if record.objective != "sft":
+        return f"Test loss {record.test_loss:.3f}."
     return f"Test loss {record.test_loss:.3f}, perplexity {math.exp(min(record.test_loss, 700)):.4g}."
 
 
-def detached_text(folder: RunFolder, record: Record) -> str:
-    return (
-        f"Training in the background as process {record.pid}, with its log in {folder.path / LOG}.\n"
-        f"See how it is going: {shlex.join([program('mlx-dataprep'), 'status', str(folder.path)])}"
-    )
-
-
-def run_json(folder: RunFolder, record: Record) -> Json:
-    metrics = folder.metrics()
-    latest = {name: next((loss for _, loss in reversed(losses(metrics, name))), None) for name in _LOSSES}
-    progress = {"iteration": _done(record, metrics), "seconds_left": _seconds_left(record, metrics)}
-    return as_json(record) | progress | latest
-
-
-def run_text(folder: RunFolder, record: Record) -> str:
-    """A run's summary. For a finished run, the last two lines are the commands that evaluate and try the adapter."""
-    metrics = folder.metrics()
-    curve = loss_curve(metrics)
-    lines = [*curve, ""] if curve else []
-    lines += _figures(folder, record, metrics)
+def run_text(status: RunStatus) -> str:
+    """A run's summary. Its last line is the next command: for a finished run, the one that evaluates the adapter."""
+    folder, record = status.folder, status.record
+    lines = sweep_lines(record.sweep) if record.sweep else []
+    series = {"*": losses(status.metrics, "train_loss"), "o": losses(status.metrics, "val_loss")}
+    if curve := curves_text("Loss: * train" + ", o valid" * bool(series["o"]), series):
+        lines += [*curve, ""]
+    lines += [*_figures(status), *advice(record, status.metrics).values()]
     if record.outcome == "running":
-        lines.append(_progress(record, metrics))
+        rest = f", about {duration_text(status.seconds_left)} to go" if status.seconds_left else ""
+        lines.append(f"Running for {_elapsed(record)}: {_count(status)}{rest}.")
         if (folder.path / LOG).exists():
             lines.append(f"Follow it: {shlex.join(['tail', '-f', str(folder.path / LOG)])}")
         lines.append(f"Stop it: kill {record.pid}")
     elif record.outcome == "finished":
-        lines.append(_ending(record, metrics))
-        lines += [f"Evaluate it: {_eval_command(folder, record, metrics)}", f"Try it: {_try_command(folder, record)}"]
+        lines.append(_ending(status))
+        if not record.options.chat_template:  # mlx_lm.generate would use the model's own
+            lines.append(f"Try it: {try_command(folder, record)}")
+        lines.append(f"Evaluate it: {eval_command(status)}")
     else:
-        lines += [_ending(record, metrics), _what_is_left(folder, record)]
+        lines += [_ending(status), *_what_is_left(status)]
     return "\n".join(lines)
 
 
-def _done(record: Record, metrics: list[Json]) -> int:
-    return max([record.last_iteration or record.saved_iteration or 0, *(line["iteration"] for line in metrics)])
-
-
-def _seconds_left(record: Record, metrics: list[Json]) -> float | None:
-    """Estimate the time left from the speed of the latest reports. Validation is not counted."""
-    speeds = [line["iterations_per_second"] for line in metrics if line.get("iterations_per_second")][-10:]
-    if record.outcome != "running" or not speeds:
-        return None
-    return (record.settings["iters"] - _done(record, metrics)) * sum(1 / s for s in speeds) / len(speeds)
-
-
-def _figures(folder: RunFolder, record: Record, metrics: list[Json]) -> list[str]:
-    lines = []
-    if trained := losses(metrics, "train_loss"):
-        peak = f" Peak memory {size_text(record.peak_bytes)}." if record.peak_bytes else ""
+def _figures(status: RunStatus) -> list[str]:
+    record, lines = status.record, []
+    if trained := losses(status.metrics, "train_loss"):
+        peak = f" Peak memory {size_text(record.peak_bytes)}" if record.peak_bytes else ""
+        if peak:
+            peak += f", and {size_text(whole)} for the whole process." if (whole := record.process_peak_bytes) else "."
         lines.append(f"Training loss {trained[-1][1]:.4g} at iteration {trained[-1][0]:,}.{peak}")
-    if record.fit:
+    if record.stock:
+        lines.append("This is a run of the unmodified mlx_lm.lora, without guards or metrics.")
+    if record.fit and record.options.fit:
         lines.append(f"--fit chose {fitted_text(record.fit.chosen)}.")
-    lines += _validation_lines(folder, record, metrics)
+    lines += [*_reward_lines(status), *_validation_lines(status)]
     if record.test_loss is not None:
-        lines.append(tested_text(record))
+        lines.append(_tested_text(record))
     return lines
 
 
-def _validation_lines(folder: RunFolder, record: Record, metrics: list[Json]) -> list[str]:
+def _reward_lines(status: RunStatus) -> list[str]:
+    """A preference run's latest figures; for validation, those of the weights that are kept."""
+    record, lines = status.record, []
+    kept = record.best.iteration if record.keep_best and record.best else math.inf
+    for prefix, label, limit in (("", "Training", math.inf), ("val_", "Validation", kept)):
+        measured = [line for line in status.metrics if line.get(f"{prefix}reward_accuracy") is not None]
+        if line := next((line for line in reversed(measured) if line["iteration"] <= limit), None):
+            rewards = [
+                f"{word} {value:.3g}"
+                for name, word in _REWARDS.items()
+                if (value := line.get(prefix + name)) is not None
+            ]
+            rows = "rows" if record.objective == "kto" else "pairs"
+            accuracy = line[f"{prefix}reward_accuracy"]
+            lines.append(f"{label} rewards: {', '.join(rewards)}; {accuracy:.0%} of {rows} are ranked right.")
+    return lines
+
+
+def _validation_lines(status: RunStatus) -> list[str]:
     """Which weights were the best, and whether they beat the baseline."""
+    folder, record, metrics = status.folder, status.record, status.metrics
     lines, best, finished = [], record.best, record.outcome == "finished"
     validated = losses(metrics, "val_loss")
     if record.keep_best and best:
@@ -178,7 +129,7 @@ def _validation_lines(folder: RunFolder, record: Record, metrics: list[Json]) ->
         if iteration == 0 and len(validated) > 1:
             lines.append(
                 f"Validation loss never fell below the baseline of {lowest:.4g} that it had before training."
-                + " The adapter is no better than the base model: try another --learning-rate." * finished
+                + " The adapter is no better than the model that it started from: try --sweep learning_rate." * finished
             )
         elif iteration and finished and not record.keep_best and not saved & {iteration, iteration + 1}:
             lines.append(
@@ -193,69 +144,35 @@ def _elapsed(record: Record) -> str:
     return duration_text((end - datetime.fromisoformat(record.started)).total_seconds())
 
 
-def _count(record: Record, metrics: list[Json]) -> str:
-    return f"{_done(record, metrics):,} of {record.settings['iters']:,} iterations"
+def _count(status: RunStatus) -> str:
+    return f"{status.done:,} of {status.planned:,} iterations{' of the sweep' * status.is_sweeping}"
 
 
-def _progress(record: Record, metrics: list[Json]) -> str:
-    left = _seconds_left(record, metrics)
-    rest = f", about {duration_text(left)} to go" if left else ""
-    return f"Running for {_elapsed(record)}: {_count(record, metrics)}{rest}."
-
-
-def _ending(record: Record, metrics: list[Json]) -> str:
+def _ending(status: RunStatus) -> str:
+    record = status.record
     took = f" in {_elapsed(record)}" if record.ended else ""
     if record.stopped_early and record.outcome == "finished":
-        patience = plural(record.settings["dataprep"].get("early_stop") or 1, "validation")
-        return f"Stopped early after {_count(record, metrics)}{took}, since {patience} brought no gain."
-    return f"{_HEADLINES[record.outcome]} after {_count(record, metrics)}{took}. {record.message}".rstrip()
+        patience = plural(record.options.early_stop or 1, "validation")
+        return f"Stopped early after {_count(status)}{took}, since {patience} brought no gain."
+    return f"{_HEADLINES[record.outcome]} after {_count(status)}{took}. {record.message}".rstrip()
 
 
-def _what_is_left(folder: RunFolder, record: Record) -> str:
+def _what_is_left(status: RunStatus) -> list[str]:
+    folder, record = status.folder, status.record
+    resume = "add --resume to the command, or run:"
+    if folder.unfinished_sweep():
+        return [f"To continue the sweep, {resume}", resume_command(folder, record)]
     if folder.replacing:
-        return f"Nothing was saved, so the earlier adapter in {folder.path} is as it was."
+        return [f"Nothing was saved, so the earlier adapter in {folder.path} is as it was."]
     if not record.saved_iteration:
-        return "No weights were saved."
-    which = "best" if record.keep_best and record.best else "last good"
+        return ["No weights were saved."]
+    if record.stock and record.outcome == "non-finite":
+        return []
+    which = "best" if record.keep_best and record.best else "last" if record.stock else "last good"
     kept = f"{folder.path / ADAPTER} holds the {which} weights, of iteration {record.saved_iteration:,}."
     last = record.last_iteration or record.saved_iteration
-    return kept if last >= record.settings["iters"] else f"{kept} To continue after iteration {last:,}, add --resume."
-
-
-def _eval_command(folder: RunFolder, record: Record, metrics: list[Json]) -> str:
-    """The `eval` command for a run. Without a valid or test split it needs --data."""
-    path = str(folder.path.absolute() if str(folder.path).startswith("-") else folder.path)
-    flags = as_flags({"trust_remote_code": record.settings["trust_remote_code"]})
-    copy = Path(record.settings.get("data") or "")
-    held_out = losses(metrics, "val_loss") or any((copy / f"{name}.jsonl").exists() for name in ("valid", "test"))
-    data = [] if held_out else ["--data", "HELD_OUT.jsonl"]
-    return shlex.join([program("mlx-dataprep"), "eval", path, *flags, *data])
-
-
-def _try_command(folder: RunFolder, record: Record) -> str:
-    settings, template_arguments = record.settings, record.template_arguments
-    flags = {
-        "adapter_path": str(folder.path),
-        "trust_remote_code": settings["trust_remote_code"],
-        "chat_template_config": json.dumps(template_arguments) if template_arguments else None,
-        "system_prompt": record.shaping.get("system") or settings["dataprep"].get("system"),
-        "prompt": "Hello",
-    }
-    return f"{shlex.quote(program('mlx_lm.generate'))} --model {_model_word(record)} {shlex.join(as_flags(flags))}"
-
-
-def _model_word(record: Record) -> str:
-    """The base model as a shell word that also works on another machine, so never a path into the Hub's cache."""
-    name, commit, folder = str(record.model.get("id")), record.model.get("revision"), Path(record.settings["model"])
-    if not commit:
-        # A local model keeps the name that the user gave it, unless that leads elsewhere from here.
-        typed = os.path.expanduser(name)
-        return shlex.quote(str(folder) if folder.is_dir() and os.path.realpath(typed) != str(folder) else typed)
-    latest = None
-    with suppress(OSError, ValueError):
-        latest = (folder.parent.parent / "refs" / "main").read_text().strip()
-    if latest == commit or (latest is None and not record.settings["dataprep"].get("revision")):
-        return shlex.quote(name)
-    # mlx_lm.generate has no revision flag, so the commit is downloaded first. That prints its folder.
-    patterns = [word for pattern in (*SMALL_FILES, *WEIGHT_FILES) for word in ("--include", pattern)]
-    return f'"$({shlex.join([program("hf"), "download", name, "--revision", commit, *patterns, "--quiet"])})"'
+    if last >= status.planned or record.stock:
+        return [kept]
+    if record.outcome == "non-finite":  # the same command would reach NaN again
+        return [f"{kept} To continue after iteration {last:,} with other settings, add --resume."]
+    return [f"{kept} To continue after iteration {last:,}, {resume}", resume_command(folder, record)]

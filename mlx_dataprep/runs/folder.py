@@ -15,17 +15,15 @@ from typing import NamedTuple
 from mlx_dataprep.errors import SourceError
 from mlx_dataprep.preflight.weights import ADAPTER, ADAPTER_CONFIG, checkpoints, has_adapter
 from mlx_dataprep.records import Json
-from mlx_dataprep.runs.record import RECORD, SCHEMA, Fit, Outcome, Record, as_json, read_record, write_record
+from mlx_dataprep.runs.record import RECORD, SCHEMA, Record, read_record, write_record
 from mlx_dataprep.runs.state import Best, State, read_state
-from mlx_dataprep.storage.atomic import atomic_file, writing
-from mlx_dataprep.storage.hashing import file_sha256
-
-__all__ = ["RECORD", "Fit", "Outcome", "Record", "as_json"]  # until their users import them from runs.record
+from mlx_dataprep.storage.atomic import atomic_file, remove, writing
+from mlx_dataprep.storage.hashing import file_sha256, json_sha256
 
 METRICS = "metrics.jsonl"
 LOG = "train.log"
-REFERENCE = "reference.safetensors"  # a copy of the adapter that a preference run is measured against
 _PENDING = "next."
+_CANDIDATES = "sweep-candidates"
 
 
 def now() -> str:
@@ -56,7 +54,11 @@ class RunFolder:
 
     @property
     def replacing(self) -> bool:
-        return (self.path / (_PENDING + RECORD)).exists()
+        return self.pending_record.exists()
+
+    @property
+    def pending_record(self) -> Path:
+        return self.path / (_PENDING + RECORD)
 
     def _latest(self, name: str) -> Path:
         return self.path / (_PENDING + name if self.replacing else name)
@@ -66,6 +68,27 @@ class RunFolder:
 
     def has_adapter(self) -> bool:
         return has_adapter(self.path)
+
+    def candidate(self, number: int) -> "RunFolder":
+        """The folder of a sweep's candidate, counted from 1. It lasts until the sweep has a winner."""
+        return RunFolder(self.path / _CANDIDATES / str(number))
+
+    def unfinished_sweep(self) -> Record | None:
+        """The record of a sweep that --resume can continue."""
+        record = self.latest_record() if (self.path / _CANDIDATES).is_dir() else None
+        return record if record and record.sweep and record.outcome != "finished" else None
+
+    def delete_candidates(self) -> None:
+        remove(self.path / _CANDIDATES)
+
+    def reference_files(self, record: Record) -> tuple[Path, Path]:
+        """A preference run's copy of the adapter that it started from, and its reference's log-probabilities.
+
+        Their names follow from their content, so a run never reads those of another.
+        """
+        start = record.started_from[0].sha256 if record.started_from else None
+        key = json_sha256([start, record.manifest_sha256, record.model.get("identity")])
+        return self.path / f"reference-{str(start)[:12]}.safetensors", self.path / f"reference-{key[:12]}.npz"
 
     def state_path(self, iteration: int) -> Path:
         return self.path / f"resume-{iteration:07d}.state"
@@ -117,10 +140,10 @@ class RunFolder:
         with atomic_file(self.path / other) as draft:
             shutil.copyfile(weights, draft)
 
-    def take_over(self, *, delete: bool) -> None:
-        """Delete the earlier adapter, or move it into a folder of its own."""
+    def take_over(self, *, delete: bool) -> Path | None:
+        """Delete the earlier adapter, or move it into a folder of its own and return that."""
         if not self.replacing:
-            return
+            return None
         aside = next(path for number in count(1) if not (path := self.path / f"earlier-{number}").exists())
         for path in (
             *self.checkpoints().values(),
@@ -134,11 +157,18 @@ class RunFolder:
                 path.replace(aside / path.name)
         for name in (METRICS, RECORD):
             (self.path / (_PENDING + name)).replace(self.path / name)
+        return aside if aside.exists() else None
 
     def end(self, record: Record) -> None:
-        """Write the final record, and delete the drafts of a trainer that was killed while it saved."""
+        """Write the final record. Delete the drafts of a killed trainer, and the reference of a replaced run."""
         for draft in (*self.path.glob(f".*{ADAPTER}.*"), *self.path.glob(".resume-*.state.*")):
             draft.unlink(missing_ok=True)
+        if not self.replacing:
+            for path in set(self.path.glob(f"reference-{'[0-9a-f]' * 12}.*")) - set(self.reference_files(record)):
+                path.unlink()
+        self.update(record)
+
+    def update(self, record: Record) -> None:
         write_record(self._latest(RECORD), record)
 
     def latest_record(self) -> Record | None:

@@ -45,14 +45,28 @@ class Fit(msgspec.Struct):
     chosen: Json
 
 
+class Round(msgspec.Struct):
+    """A candidate's validation at the end of one of a sweep's rounds."""
+
+    iteration: int
+    val_loss: float
+    reward_accuracy: float | None = None
+
+
 class Candidate(msgspec.Struct):
     """One combination of a sweep's values, as far as it was trained."""
 
     settings: Json
+    outcome: Literal["running", "won", "beaten", "non-finite", "out-of-memory"] = "running"
     iterations: int = 0
-    val_loss: float | None = None  # None before its first round, and once it has failed
-    outcome: Literal["running", "won", "beaten", "non-finite", "failed"] = "running"
-    curve: list[tuple[int, float]] = []  # its validation losses, by iteration
+    val_loss: float | None = None  # that of its last round; None before the first, and once it has failed
+    rounds: list[Round] = []
+    curve: list[tuple[int, float]] = []  # a sample of its training losses, by iteration
+    stopped_early: bool = False
+
+    @property
+    def has_failed(self) -> bool:
+        return self.outcome in ("non-finite", "out-of-memory")
 
 
 class _RequiredSettings(msgspec.Struct, kw_only=True):
@@ -88,13 +102,15 @@ class Record(msgspec.Struct, kw_only=True):
     objective: str = "sft"
     loss: Literal["lean", "full"] = "full"
     shared_start: bool = False  # whether the tokens that a batch's rows share ran once
-    recurrence: str | None = None  # how gated-delta layers were trained, if the model has any
+    shared_prompt: bool = False  # whether a prompt ran once for both of its answers
+    recurrence: str | None = None  # kernel, chunks or token-by-token, if gated-delta layers were compared
     fit: Fit | None = None
     peak_bytes: int | None = None  # of MLX's arrays
     process_peak_bytes: int | None = None  # of the trainer's whole process, with its compiled steps
     test_loss: float | None = None
     trial: dict[str, int | float] | None = None
     sweep: list[Candidate] | None = None
+    sweep_iterations: int | None = None  # as planned, of all candidates together
     pid: int | None = None
     pid_started: float | None = None
 
@@ -109,6 +125,10 @@ class Record(msgspec.Struct, kw_only=True):
     @property
     def template_arguments(self) -> Json:
         return self.options.template_arguments
+
+    @property
+    def winner(self) -> Candidate | None:
+        return next((each for each in self.sweep or () if each.outcome == "won"), None)
 
     def value(self, name: str) -> Any:
         """Any setting by its name. One that is newer than the record has its default."""
@@ -127,7 +147,7 @@ class Record(msgspec.Struct, kw_only=True):
 
 def _declared(kind: type[Declared], stored: Json) -> Declared:
     """Stored settings as their dataclass. JSON has made lists of its tuples."""
-    values = {}
+    values: Json = {}
     for declared in fields(kind):
         if (value := stored.get(declared.name)) is not None:
             values[declared.name] = tuple(value) if declared.default == () else value

@@ -14,7 +14,7 @@ from mlx_dataprep.model.files import ModelFiles
 from mlx_dataprep.preflight.weights import ADAPTER, ADAPTER_CONFIG
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.records import Json
-from mlx_dataprep.runs.folder import REFERENCE, RunFolder
+from mlx_dataprep.runs.folder import RunFolder
 from mlx_dataprep.runs.record import Record, StartingAdapter
 from mlx_dataprep.settings.fields import Role
 from mlx_dataprep.settings.merge import Settings, load_settings, names_with
@@ -32,6 +32,10 @@ class SavedRun:
     folder: RunFolder
     record: Record | None  # None for an adapter of plain mlx_lm.lora
     stored: Json  # its settings and options by name, from the record or else from adapter_config.json
+
+    @classmethod
+    def of(cls, folder: RunFolder, record: Record) -> "SavedRun":
+        return cls(folder, record, record.settings["dataprep"] | record.settings | record.shaping)
 
     def row_settings(self, given: Settings) -> Settings:
         """How the run read its rows, under the flags of `given`. Running a model's own code is never inherited."""
@@ -55,7 +59,7 @@ class SavedRun:
 
     def find_copy(self, progress: Progress, named: str | None = None) -> Verification | None:
         """The frozen copy that the run trained on, looked for at `named` first. It is damaged only if all are."""
-        return self.record and self._find(self.record.frozen_id, self.stored.get("data"), progress, named)
+        return self._find(self.record.frozen_id, self.stored.get("data"), progress, named) if self.record else None
 
     def find_copy_of(self, adapter: StartingAdapter, progress: Progress) -> Verification | None:
         """The frozen copy that one of `started_from` was trained on."""
@@ -91,7 +95,8 @@ class SavedRun:
         if not (adapters := self.started_from):
             return None
         first, set_aside = adapters[0], sorted(self.folder.path.glob("earlier-*/*.safetensors"))
-        for path in (self.folder.path / REFERENCE, *self.places(first.file), *set_aside):
+        own_copy = self.folder.reference_files(self.record)[:1] if self.record else ()
+        for path in (*own_copy, *self.places(first.file), *set_aside):
             if path.is_file() and file_sha256(path) == first.sha256:
                 return path
         raise SourceError(f"The weights that the run started from are no longer at {first.file}. Put them back there.")
@@ -116,7 +121,7 @@ def open_run(path: Path) -> SavedRun:
             raise SourceError(f"{path} has no {name}. Name the --adapter-path of a run that has saved its weights.")
     folder = RunFolder(path)
     if record := folder.adapter_record():
-        return SavedRun(folder, record, record.settings["dataprep"] | record.settings | record.shaping)
+        return SavedRun.of(folder, record)
     try:
         return SavedRun(folder, None, ModelFiles(str(path), None, path).read_json(ADAPTER_CONFIG))
     except ModelError:

@@ -54,6 +54,10 @@ class BestSoFar(msgspec.Struct):
             self.judged = last_update
         return is_best
 
+    def is_exhausted(self, patience: int | None) -> bool:
+        """Whether --early-stop ends the run."""
+        return patience is not None and self.misses >= patience
+
 
 class Position(msgspec.Struct, frozen=True):
     """Where a run stands in its shuffled batches."""
@@ -70,9 +74,7 @@ class State(msgspec.Struct, kw_only=True):
     position: Position
     random_key: list[int]  # MLX's, which dropout draws from
     selection: BestSoFar
-    # A resume without a state starts the trainer's counters at zero. These are the iterations and updates before that.
-    iteration_offset: int = 0
-    update_offset: int = 0
+    update_offset: int = 0  # updates that the optimizer's own count lacks; only states of version 0.1 have any
 
     def agrees(self, settings: Json, *names: str) -> bool:
         return all(self.settings.get(name) == settings[name] for name in names)

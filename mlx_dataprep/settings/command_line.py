@@ -3,7 +3,7 @@
 from typing import Any
 
 from mlx_dataprep.settings.fields import about
-from mlx_dataprep.settings.merge import TRAINER_FIELDS, flag_name
+from mlx_dataprep.settings.merge import OPTION_FIELDS, TRAINER_FIELDS, flag_name
 from mlx_dataprep.settings.trainer import Trainer
 
 
@@ -20,6 +20,8 @@ def as_flags(values: dict[str, Any]) -> list[str]:
             words += [word for item in value for word in as_flags({name: item})]
         elif value is True:
             words.append(flag_name(name))
+        elif value is False and name in OPTION_FIELDS and OPTION_FIELDS[name].default is not False:
+            words.append(flag_name(f"no_{name}"))
         elif isinstance(value, str) and value.startswith("-"):
             words.append(f"{flag_name(name)}={value}")
         elif value is not None and value is not False:

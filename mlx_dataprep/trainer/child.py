@@ -5,7 +5,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import traceback
 from contextlib import suppress
 from dataclasses import replace
@@ -15,15 +14,20 @@ import mlx.core as mx
 
 from mlx_dataprep.errors import DataprepError, UsageError, first_line
 from mlx_dataprep.storage.scratch import scratch_folder
-from mlx_dataprep.trainer.guard import Guard, NonFinite, Refused
-from mlx_dataprep.trainer.job import RANK_FAILED, Job, decode
+from mlx_dataprep.trainer.environment import model_environment
+from mlx_dataprep.trainer.guard import Guard, NonFinite, Refused, UnknownTrainer
+from mlx_dataprep.trainer.job import RANK_FAILED, Cause, Job, decode
+from mlx_dataprep.trainer.process_memory import process_peak_bytes
 from mlx_dataprep.trainer.ranks import barrier, gather_numbers, share_file, verify_rank
+
+_PACKAGE = Path(__file__).parent.parent
+_CAUSES: dict[type, Cause] = {Refused: "setting", UnknownTrainer: "mlx-lm"}
 
 
 def main(job: Job) -> int:
     _stay_awake()
     if not job.terminal:
-        os.environ["TERM"] = "dumb"  # ssh gives a rank a terminal, on which mlx-lm would redraw its bar into the log
+        os.environ["TERM"] = "dumb"  # ssh gives a rank a terminal, which mlx-lm would draw on
     rank, guard = int(os.environ.get("MLX_RANK", 0)), None
     try:
         # Connect first: a host that must download the model would keep the others waiting past their timeout.
@@ -36,39 +40,49 @@ def main(job: Job) -> int:
         if group.size() != job.ranks:
             raise UsageError(f"Expected {job.ranks} ranks and found {group.size()}. Name them with --hosts.")
         _train(verify_rank(job, rank), guard)
-        peak_bytes, device_bytes = _tightest_peak()
+        peak_bytes, device_bytes, process_bytes = _tightest_peak()
     except (Exception, SystemExit) as error:  # some of mlx-lm's model modules call exit()
+        failure = _as_unknown_trainer(error) or error
         if guard is None:
-            os.write(2, f"{RANK_FAILED} {rank}: {_describe(error)}\n".encode(errors="backslashreplace"))
+            os.write(2, f"{RANK_FAILED} {rank}: {_describe(failure)}\n".encode(errors="backslashreplace"))
         else:
-            guard.report.outcome = "non-finite" if isinstance(error, NonFinite) else "failed"
-            guard.report.message, guard.report.refused = _describe(error), isinstance(error, Refused)
+            guard.report.outcome = "non-finite" if isinstance(failure, NonFinite) else "failed"
+            guard.report.message, guard.report.cause = _describe(failure), _CAUSES.get(type(failure))
             guard.publish()
         return 1
     if guard:
-        guard.report.outcome = "finished"
-        guard.report.peak_bytes, guard.report.device_bytes = peak_bytes, device_bytes or None
+        guard.report.outcome, guard.report.device_bytes = "finished", device_bytes or None
+        guard.report.peak_bytes, guard.report.process_peak_bytes = peak_bytes, process_bytes
         guard.publish()
     return 0
 
 
 def _train(job: Job, guard: Guard | None) -> None:
+    os.environ.update(model_environment(Path(job.trainer.model or "")))
     from mlx_dataprep.trainer.seam import run_trainer
 
     barrier()  # no rank starts before all have verified
     with scratch_folder() as scratch:
-        weights, state = job.trainer.resume_adapter_file, job.state_file
+        weights = job.trainer.resume_adapter_file
         trainer = replace(job.trainer, resume_adapter_file=weights and share_file(weights, scratch))
-        if guard is None and trainer.train:
-            # mlx-lm creates the adapter's folder on every rank, though only the first writes there.
-            trainer = replace(trainer, adapter_path=tempfile.gettempdir(), report_to=None)
-        run_trainer(replace(job, trainer=trainer, state_file=state and share_file(state, scratch)), guard)
+        run_trainer(replace(job, trainer=trainer if guard else replace(trainer, report_to=None)), guard, scratch)
 
 
 def _tightest_peak() -> list[int]:
-    """The peak memory and Metal's working set (0 without Metal) of the rank that has the least room."""
-    hosts = gather_numbers(mx.get_peak_memory(), mx.device_info().get("max_recommended_working_set_size") or 0)
+    """MLX's peak, Metal's working set (0 without Metal) and the process's peak, on the rank with the least room."""
+    working_set = mx.device_info().get("max_recommended_working_set_size") or 0
+    hosts = gather_numbers(mx.get_peak_memory(), working_set, process_peak_bytes())
     return max(hosts, key=lambda host: host[0] / (host[1] or 1))
+
+
+def _as_unknown_trainer(error: BaseException) -> UnknownTrainer | None:
+    """Recognise a name or a signature that our code relies on, and that mlx-lm has changed."""
+    if not isinstance(error, ImportError | AttributeError | TypeError):
+        return None
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    # A call that does not fit raises in the caller, which for the seam is mlx_lm.lora.
+    at_the_border = Path(frame.filename).is_relative_to(_PACKAGE) or frame.filename.endswith("mlx_lm/lora.py")
+    return UnknownTrainer(first_line(error)) if at_the_border else None
 
 
 def _stay_awake() -> None:

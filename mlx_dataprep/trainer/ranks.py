@@ -18,6 +18,7 @@ from mlx_dataprep.model.files import ModelFiles, fetch_weights, resolve_model
 from mlx_dataprep.preflight.weights import weight_files
 from mlx_dataprep.storage.atomic import writing
 from mlx_dataprep.storage.hashing import file_sha256, json_sha256
+from mlx_dataprep.storage.scratch import scratch_folder
 from mlx_dataprep.trainer.job import Job
 from mlx_dataprep.version import installed
 
@@ -96,3 +97,12 @@ def share_file(path: str, scratch: Path) -> str:
             if not sends:
                 stream.write(received.tobytes())
     return str(own)
+
+
+def load_shared_weights(model: Any, path: str) -> None:
+    """Load rank 0's adapter file into the model on every rank."""
+    import mlx.core as mx
+
+    with scratch_folder() as scratch:
+        model.load_weights(share_file(path, scratch), strict=False)
+        mx.eval(model.trainable_parameters())

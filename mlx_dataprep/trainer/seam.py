@@ -1,126 +1,76 @@
-"""Runs `mlx_lm.lora`'s own entry point, replacing the few names that it offers no argument for."""
+"""Starts `mlx_lm.lora`'s own entry point, and takes over where it would train.
+
+Two of its names are replaced. `train` hands us the model and the optimizer. `load_dataset` hands us the tokenizer, and
+keeps mlx-lm from reading rows that it has no use for, or no format for.
+"""
 
 import json
 import sys
-from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
-import mlx.core as mx
+import mlx_lm
+import yaml
 from mlx_lm import lora
-from mlx_lm.cli_ui import rprint
-from mlx_lm.tuner import datasets, trainer
 
-from mlx_dataprep.frozen.manifest import token_files
-from mlx_dataprep.objectives import lean_loss
-from mlx_dataprep.records import SPLITS, Json
+from mlx_dataprep.preflight.weights import ADAPTER_CONFIG
 from mlx_dataprep.settings.command_line import recipe_only, trainer_flags
-from mlx_dataprep.trainer import batches as exact
-from mlx_dataprep.trainer.guard import Guard, Refused
+from mlx_dataprep.trainer.guard import Guard, UnknownTrainer
 from mlx_dataprep.trainer.job import Job
-from mlx_dataprep.trainer.loop import Loop
-from mlx_dataprep.trainer.ranks import gather_numbers
+from mlx_dataprep.trainer.reporter import Reporter
+from mlx_dataprep.trainer.session import run_session
+
+_REPLACED = ("load_dataset", "train")
 
 
-def run_trainer(job: Job, guard: Guard | None) -> None:
+class _NoRows:
+    """Stands in for each split. Only a loop that is not ours would read it."""
+
+    def __len__(self) -> int:
+        return 1
+
+    def __getitem__(self, index: int) -> Any:
+        raise UnknownTrainer("it trains without calling mlx_lm.lora.train")
+
+
+class _Finished(Exception):
+    """Leaves `mlx_lm.lora` once the session, which includes the test, is over."""
+
+
+def run_trainer(job: Job, guard: Guard | None, scratch: Path) -> None:
     """Train or test as the job says. Only rank 0 has a guard; the other ranks write nothing."""
-    objective = _Objective(job, guard)
-    loop = Loop(job, guard)
-    build_schedule, save_config, print_header = lora.build_schedule, lora.save_config, lora.print_lora_run_header
+    trainer, tokenizers = job.trainer, []
+    if not trainer.train:
+        trust = {"trust_remote_code": trainer.trust_remote_code}
+        loaded = mlx_lm.load(trainer.model, tokenizer_config=trust, adapter_path=trainer.adapter_path or None, **trust)
+        run_session(job, loaded[0].freeze(), loaded[1], None, Reporter(job, guard))
+        return
 
-    def train(*, model: Any, **arguments: Any) -> None:
-        objective.choose_loss(model)
-        loop.run(model=model, objective=objective, **arguments)
+    def load_dataset(args: Any, tokenizer: Any) -> tuple[_NoRows, ...]:
+        tokenizers.append(tokenizer)
+        args.adapter_path = str(scratch)  # it writes its config at once; the guard's copy waits for sound weights
+        if job.options.batch_tokens:
+            args.batch_size = f"{job.options.batch_tokens:,} tokens"  # for the panel that it prints
+        return _NoRows(), _NoRows(), _NoRows()
 
-    def test(*, model: Any, **options: Any) -> float:
-        if not job.trainer.train:
-            objective.choose_loss(model.freeze())
-        threshold = job.trainer.clear_cache_threshold
-        value: float = trainer.evaluate(
-            model, loss=objective.loss, iterate_batches=objective.batches, clear_cache_threshold=threshold, **options
-        )
+    def train(*, model: Any, optimizer: Any, training_callback: Any = None, **_: Any) -> None:
+        if not (tokenizers and (scratch / ADAPTER_CONFIG).exists()):
+            raise UnknownTrainer(f"it does not load the data and write {ADAPTER_CONFIG} before it trains")
         if guard:
-            guard.record_test(value, loop.done)
-        return value
+            as_given = {"adapter_path": trainer.adapter_path, "batch_size": trainer.batch_size, "config": None}
+            guard.adapter_config = json.loads((scratch / ADAPTER_CONFIG).read_bytes()) | as_given
+        run_session(job, model, tokenizers[0], optimizer, Reporter(job, guard, training_callback))
+        raise _Finished
 
-    def continued_schedule(config: Json) -> Any:
-        schedule = build_schedule(config)
-        return lambda update: schedule(update + loop.update_offset)
-
-    def defer_config(config: Json, _path: Path) -> None:
-        if guard:
-            guard.defer_config(partial(save_config, config))
-
-    def header_with_tokens(console: Any, args: Any) -> None:
-        print_header(console, SimpleNamespace(**vars(args) | {"batch_size": f"{job.batch_tokens:,} tokens"}))
-
-    _hook_data(job)
-    lora.train, lora.evaluate, lora.save_config = train, test, defer_config
-    if job.batch_tokens:
-        lora.print_lora_run_header = header_with_tokens
-    if loop.update_offset:
-        lora.build_schedule = continued_schedule
-    # No YAML file is needed, on this machine or any other: the defaults fill in whatever has no flag.
-    lora.CONFIG_DEFAULTS.update(recipe_only(job.trainer))
-    sys.argv = ["mlx_lm.lora", *trainer_flags(job.trainer)]
-    lora.main()
-
-
-def _hook_data(job: Job) -> None:
-    def token_rows(folder: Path, *_: Any) -> list[Any]:
-        if job.is_trial:
-            return [exact.TokenRows(folder, "train", None if job.batch_tokens else job.trial_rows), [], []]
-        return [exact.TokenRows(folder, name) if (folder / token_files(name)[0]).exists() else [] for name in SPLITS]
-
-    def trial_rows(folder: Path, tokenizer: Any, config: Any) -> list[Any]:
-        wanted = set(job.trial_rows or ())
-        with (folder / "train.jsonl").open("rb") as stream:
-            rows = [json.loads(line) for number, line in enumerate(stream) if number in wanted]
-        return [datasets.create_dataset(rows, tokenizer, config), [], []]
-
-    if job.exact:
-        datasets.load_local_dataset = token_rows
-        lora.CacheDataset = lambda rows: rows
-    elif job.is_trial:
-        datasets.load_local_dataset = trial_rows
-
-
-class _Objective:
-    """The job's loss function, and the batches that it takes."""
-
-    def __init__(self, job: Job, guard: Guard | None) -> None:
-        self._job, self._guard = job, guard
-        self.loss: Any = exact.loss if job.exact else trainer.default_loss
-        self._batchers: dict[int, exact.Batcher] = {}
-
-    def choose_loss(self, model: Any) -> None:
-        """Take the lean loss if the job wants it and it equals the full loss on every rank's device."""
-        if self._job.loss != "full":
-            reason = lean_loss.mismatch(model)
-            mx.clear_cache()
-            if not any(differs for (differs,) in gather_numbers(reason is not None)):
-                self.loss = lean_loss.loss
-            else:
-                reason = reason or "it differs from the full loss on another host"
-                if self._job.loss == "lean":
-                    raise Refused(f"--loss lean cannot be used: {reason}. Use --loss full.")
-                rprint(f"The lean loss is not used: {reason}.")
-        if self._guard:
-            self._guard.report.loss = "lean" if self.loss is lean_loss.loss else "full"
-            self._guard.publish()
-
-    def batches(self, *, dataset: Any, loop: bool = False, comm_group: Any = None, **sizes: int) -> Iterator[Any]:
-        if self._job.exact:
-            return self._batcher(dataset)(loop=loop, comm_group=comm_group)
-        return trainer.iterate_batches(dataset, loop=loop, comm_group=comm_group, **sizes)
-
-    def steps(self, dataset: Any) -> int:
-        """The batches in one pass over `dataset`."""
-        return len(self._batcher(dataset)) if self._job.exact else len(dataset) // self._job.trainer.batch_size
-
-    def _batcher(self, rows: exact.TokenRows) -> exact.Batcher:
-        if id(rows) not in self._batchers:
-            self._batchers[id(rows)] = exact.Batcher(rows, self._job, lean=self.loss is lean_loss.loss)
-        return self._batchers[id(rows)]
+    if missing := [name for name in _REPLACED if not hasattr(lora, name)]:
+        raise UnknownTrainer(f"mlx_lm.lora has no {missing[0]}")
+    lora.load_dataset, lora.train = load_dataset, train
+    sys.argv = ["mlx_lm.lora", *trainer_flags(trainer)]
+    if recipe := recipe_only(trainer):
+        (scratch / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+        sys.argv += ["-c", str(scratch / "recipe.yaml")]
+    try:
+        lora.main()
+    except _Finished:
+        return
+    raise UnknownTrainer("it ends without calling mlx_lm.lora.train")

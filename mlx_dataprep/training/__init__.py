@@ -1,6 +1,6 @@
-"""The guarded run.
+"""The supervising process of a run.
 
-The supervising process (`launch`, `trial`, `resume`, `process`) sends a `job.Job` to one child process for each rank.
-The child (`child`) calls `mlx_lm.lora`'s own entry point. `hooks` and `loop` are the only modules that replace names in
-mlx-lm, and on rank 0 `guard` decides what reaches the adapter's `folder`.
+`launch` builds a run from what was checked, and `resume` and `trial` prepare it. `supervisor` sends its `Job` to one
+trainer process for each rank, and keeps the record. `sweep` does that for several candidates, and `stock` for the
+unmodified `mlx_lm.lora`.
 """

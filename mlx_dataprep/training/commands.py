@@ -4,33 +4,31 @@ import os
 import random
 import shutil
 import sys
-import sysconfig
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from mlx_dataprep.errors import UsageError
+from mlx_dataprep.errors import UsageError, program
 from mlx_dataprep.model.files import WEIGHT_FILES, ModelFiles, has_weights
 from mlx_dataprep.settings.command_line import as_flags, recipe_only, trainer_flags
-from mlx_dataprep.settings.merge import Settings
+from mlx_dataprep.settings.fields import Role
+from mlx_dataprep.settings.merge import names_with
+from mlx_dataprep.settings.options import Options
+from mlx_dataprep.settings.trainer import Trainer
 from mlx_dataprep.storage.atomic import atomic_file
 from mlx_dataprep.storage.cache import cache_home
 from mlx_dataprep.storage.hashing import json_sha256
+from mlx_dataprep.trainer.environment import RELAX_WATCHDOG, UNFUSED_ATTENTION, model_environment
 from mlx_dataprep.trainer.job import Job, encode
-from mlx_dataprep.training.failures import ADVISED_VARIABLES
 
 # Unbuffered, in UTF-8 mode, and without the working folder on the import path.
 PYTHON = [sys.executable, "-u", "-X", "utf8", "-P"]
-# The options that change the training in ways that mlx_lm.lora cannot repeat by itself.
-_OWN_OPTIONS = ("train_on", "batch_tokens", "grad_clip", "keep_best", "early_stop", "hosts", "hostfile", "resume")
-
-
-def program(name: str) -> str:
-    """A script of this environment, by its bare name only if the shell would find the same one."""
-    beside = Path(sysconfig.get_path("scripts"), name)
-    found = shutil.which(name)
-    return str(beside) if beside.exists() and not (found and beside.samefile(found)) else name
+# Values of our loop's options that ask for nothing more than mlx_lm.lora does.
+_AS_STOCK = {"loss": "full", "objective": "sft", "shared_start": False, "chunked_recurrence": False}
+# These change no training, but a command without them might not start.
+_TO_START = ("machine", "memory", "overwrite", "allow")
 
 
 def child_command(job: Job) -> list[str]:
@@ -43,24 +41,39 @@ def child_command(job: Job) -> list[str]:
     # With the launcher's fixed default, two runs on one machine would join each other's ring.
     port = random.SystemRandom().randrange(29000, 32000)
     # SSH passes on no environment variables, and the advice after a failure names these.
-    env = [f"--env={name}={os.environ[name]}" for name in ADVISED_VARIABLES if name in os.environ]
+    env = [f"--env={name}={os.environ[name]}" for name in (RELAX_WATCHDOG, UNFUSED_ATTENTION) if name in os.environ]
     return [launcher, *job.launcher, *env, f"--starting-port={port}", "--", *command]
 
 
-def equivalent_command(job: Job, settings: Settings) -> list[str]:
+def _changed_loop_options(options: Options) -> dict[str, Any]:
+    values = {name: getattr(options, name) for name in names_with(Role.LOOP)}
+    return {name: value for name, value in values.items() if value != getattr(Options(), name)}
+
+
+def beyond_stock(options: Options) -> list[str]:
+    """The options that are set, and that plain `mlx_lm.lora` cannot honour."""
+    return [name for name, value in _changed_loop_options(options).items() if value != _AS_STOCK.get(name)]
+
+
+def stock_flags(trainer: Trainer) -> list[str]:
+    """The flags that give `mlx_lm.lora` these settings."""
+    recipe = recipe_only(trainer)
+    return [*trainer_flags(trainer), *(["-c", str(stored_recipe(recipe))] if recipe else [])]
+
+
+def own_command(trainer: Trainer, options: Options, model_id: str, revision: str | None) -> list[str]:
+    """Our `train` command for a run on its frozen copy, which brings its rows and its template along."""
+    own = _changed_loop_options(replace(options, chat_template=None)) | {"revision": revision}
+    own |= {name: getattr(options, name) for name in _TO_START}
+    return [program("mlx-dataprep"), "train", *stock_flags(replace(trainer, model=model_id)), *as_flags(own)]
+
+
+def equivalent_command(job: Job) -> list[str]:
     """A command for the same training: plain `mlx_lm.lora` if it can do it, else this product on the frozen copy."""
-    flags = trainer_flags(job.trainer)
-    if recipe := recipe_only(job.trainer):
-        flags += ["-c", str(stored_recipe(recipe))]
-    own = {name: settings.value(name) for name in _OWN_OPTIONS}
-    if not any(own.values()):
-        return ["env", "PYTHONUTF8=1", program("mlx_lm.lora"), *flags]
-    flags[flags.index("--model") + 1] = job.model_id
-    own["revision"] = job.revision
-    own |= {name: settings.value(name) for name in ("template_arg", "machine", "memory", "overwrite", "allow")}
-    if job.exact and job.loss != "auto":
-        own["loss"] = job.loss
-    return [program("mlx-dataprep"), "train", *flags, *as_flags(own)]
+    if job.exact or beyond_stock(job.options):
+        return own_command(job.trainer, job.options, job.model_id, job.revision)
+    variables = {"PYTHONUTF8": "1"} | model_environment(Path(job.trainer.model or ""))
+    return ["env", *map("=".join, variables.items()), program("mlx_lm.lora"), *stock_flags(job.trainer)]
 
 
 def stored_recipe(recipe: dict[str, Any]) -> Path:

@@ -1,4 +1,4 @@
-"""Builds a run from what was checked, and supervises its trainer, in this process or in the background."""
+"""Builds a run from what was checked, claims its folder, and starts it in the background if asked."""
 
 import os
 import subprocess
@@ -7,30 +7,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
-
-import msgspec
-import psutil
 
 from mlx_dataprep.errors import OutputError, SourceError
 from mlx_dataprep.frozen.inherit import recorded_policies
 from mlx_dataprep.model.files import ModelFiles
-from mlx_dataprep.records import FrozenCopy, Json
-from mlx_dataprep.runs.folder import LOG, Record, RunFolder, now
+from mlx_dataprep.objectives.objective import Objective
+from mlx_dataprep.objectives.shapes import CheaperSteps
+from mlx_dataprep.records import FrozenCopy, Json, Manifest
+from mlx_dataprep.runs.folder import LOG, RunFolder
+from mlx_dataprep.runs.record import Record
+from mlx_dataprep.runs.saved_run import lineage
+from mlx_dataprep.settings.fields import Role
 from mlx_dataprep.settings.hosts import ranks
-from mlx_dataprep.settings.merge import Settings
+from mlx_dataprep.settings.merge import Settings, names_with
 from mlx_dataprep.settings.options import Options
 from mlx_dataprep.storage.atomic import locked, writing
-from mlx_dataprep.storage.scratch import scratch_folder
-from mlx_dataprep.trainer.job import Job, TrainerReport, encode, read_report
-from mlx_dataprep.training.commands import PYTHON, child_command
-from mlx_dataprep.training.failures import conclude
-from mlx_dataprep.training.process import Echo, Exit, watch, without_colour
-from mlx_dataprep.training.resume import ResumePoint
-from mlx_dataprep.training.ssh import NO_PROMPTS
+from mlx_dataprep.trainer.job import Job, encode
+from mlx_dataprep.training.commands import PYTHON
 from mlx_dataprep.version import versions
-
-_SHAPING = ("system", "remove", "fix", "overflow", "turns", "tool_arguments")
 
 
 @dataclass(frozen=True)
@@ -40,24 +34,30 @@ class Launch:
     job: Job
     record: Record
     adapter_path: str  # as the user gave it
-    may_reuse: bool  # whether the folder may hold an adapter already
 
     @property
     def folder(self) -> RunFolder:
         return RunFolder(Path(self.adapter_path))
 
     @property
+    def settings(self) -> Settings:
+        return Settings(self.job.trainer, self.job.options)
+
+    @property
+    def needs_reference(self) -> bool:
+        return Objective(self.job.objective).needs_reference
+
+    @property
     def remaining(self) -> int:
+        """The iterations still to train; in a sweep, those of all candidates."""
+        if self.record.sweep and self.record.sweep_iterations and not self.job.resume:
+            return max(self.record.sweep_iterations - sum(each.iterations for each in self.record.sweep), 0)
         return self.job.trainer.iters - self.job.start
 
 
-class Ended(NamedTuple):
-    record: Record
-    interrupt: int | None  # the signal that stopped the run
-    refused: bool  # see `TrainerReport.refused`
-
-
-def build_run(settings: Settings, model: ModelFiles, frozen: FrozenCopy, *, lean: bool = False) -> Launch:
+def build_run(
+    settings: Settings, model: ModelFiles, frozen: FrozenCopy, objective: Objective, *, lean: bool = False
+) -> Launch:
     """`lean` is whether the plan chose the lean loss."""
     given, options = settings.trainer, settings.options
     trainer = replace(
@@ -70,20 +70,21 @@ def build_run(settings: Settings, model: ModelFiles, frozen: FrozenCopy, *, lean
         adapter_path=os.path.abspath(given.adapter_path) if given.adapter_path or given.trains else "",
         resume_adapter_file=given.resume_adapter_file and os.path.abspath(given.resume_adapter_file),
     )
+    if objective.is_preference:
+        filled = {"objective": objective.name, "beta": objective.beta, "gamma": objective.gamma or options.gamma}
+        options = settings.with_values(**filled).options
+    shares = options.shared_start and objective.name != "stock"
+    steps = CheaperSteps(lean or options.loss == "lean", shares, shares and objective.is_preference)
     hosts = {"hosts": options.hosts and options.hosts.replace(" ", ""), "hostfile": options.hostfile}
-    count = ranks(options)
+    count, start = ranks(options), trainer.resume_adapter_file if trainer.train else None
     job = Job(
         trainer,
+        options,
         frozen.manifest_sha256,
         model.id,
         model.revision,
-        exact=options.train_on is not None,
-        loss=options.loss if lean or options.loss == "lean" else "full",
-        batch_tokens=options.batch_tokens,
-        grad_clip=options.grad_clip,
-        keep_best=given.trains and (options.keep_best or options.early_stop is not None),
-        early_stop=options.early_stop,
-        overwrite=options.overwrite or "adapter-exists" in options.allow,
+        objective.name,
+        steps,
         ranks=count,
         launcher=[f"--{name}={value}" for name, value in hosts.items() if value and count > 1],
     )
@@ -91,38 +92,28 @@ def build_run(settings: Settings, model: ModelFiles, frozen: FrozenCopy, *, lean
         frozen_id=frozen.id,
         manifest_sha256=frozen.manifest_sha256,
         model={"id": model.id, "revision": model.revision, "identity": model.identity},
-        settings=asdict(trainer) | {"dataprep": asdict(options)},
+        settings=recorded_settings(Settings(trainer, options)),
         shaping=_shaping(frozen.manifest),
+        started_from=lineage(Path(start)) if start else [],
         versions=versions(),
         ranks=job.ranks,
         keep_best=job.keep_best,
-        loss="full" if job.loss == "full" else "lean",
+        stock=options.stock,
+        objective=objective.name if objective.is_preference else "sft",
+        loss="lean" if steps.lean else "full",
     )
-    continues = options.resume or given.resume_adapter_file is not None
-    return Launch(job, record, given.adapter_path, may_reuse=continues or job.overwrite)
+    return Launch(job, record, given.adapter_path)
 
 
-def _shaping(manifest: Json) -> Json:
+def recorded_settings(settings: Settings) -> Json:
+    return asdict(settings.trainer) | {"dataprep": asdict(settings.options)}
+
+
+def _shaping(manifest: Manifest) -> Json:
     """The options that changed a copy's rows. A run on a frozen copy does not have them among its own settings."""
     recorded, defaults = recorded_policies(manifest) | (manifest.get("waivers") or {}), Options()
-    return {name: value for name in _SHAPING if (value := recorded.get(name)) and value != getattr(defaults, name)}
-
-
-def resumed(run: Launch, point: ResumePoint) -> Launch:
-    """The run, continuing from `point`."""
-    start, best = point.iteration, point.selection.best
-    job = replace(
-        run.job,
-        trainer=replace(run.job.trainer, resume_adapter_file=str(point.weights.absolute())),
-        start=start,
-        state_file=str(point.state_file.absolute()) if point.state_file else None,
-        selection=point.selection,
-    )
-    saved = best.iteration if best else start
-    record = msgspec.structs.replace(
-        run.record, resumed_from=start, saved_iteration=saved, last_iteration=start, best=best
-    )
-    return replace(run, job=job, record=record)
+    values = {name: recorded.get(name) for name in names_with(Role.ROWS)}
+    return {name: value for name, value in values.items() if value and value != getattr(defaults, name)}
 
 
 @contextmanager
@@ -135,12 +126,7 @@ def locked_folder(run: Launch) -> Iterator[None]:
     existed = folder.path.exists()
     try:
         with locked(folder.path / "adapters"):
-            if folder.has_adapter() and not run.may_reuse:
-                raise OutputError(
-                    f"{folder.path} holds an adapter. Use --resume, --overwrite or another --adapter-path."
-                )
-            if not (folder.has_adapter() or run.job.overwrite) and (foreign := folder.foreign_file()):
-                raise OutputError(f"The run would replace {foreign}. Use --overwrite or another --adapter-path.")
+            _refuse_loss(folder, run.job)
             yield
     finally:
         if not existed:
@@ -148,35 +134,16 @@ def locked_folder(run: Launch) -> Iterator[None]:
                 folder.path.rmdir()
 
 
-def execute(job: Job, echo: Echo, *, terminal: bool = False) -> tuple[TrainerReport, Exit]:
-    """Run a job's trainer to its end. With `terminal` it may use colours, and draw on our stderr."""
-    with scratch_folder() as scratch:
-        job = replace(job, report_file=str(scratch.absolute() / "report.json"), terminal=terminal)
-        ended = watch(
-            child_command(job),
-            echo if terminal else without_colour(echo),
-            direct=terminal and not job.launcher,
-            env=NO_PROMPTS if job.launcher else None,
-        )
-        return conclude(job, read_report(Path(job.report_file)), ended), ended
-
-
-def supervise(run: Launch, echo: Echo, *, terminal: bool = False) -> Ended:
-    """Run the trainer and keep its record. The caller holds `locked_folder`."""
-    folder, trains = run.folder, run.job.trainer.train
-    record = msgspec.structs.replace(
-        run.record, started=now(), pid=os.getpid(), pid_started=psutil.Process().create_time()
-    )
-    if trains:
-        folder.begin(record)
-    report, ended = execute(run.job, echo, terminal=terminal)
-    record.outcome, record.message, record.ended = report.outcome, report.message, now()
-    record.peak_bytes, record.test_loss = report.peak_bytes, report.test_loss
-    record.stopped_early, record.loss = report.stopped_early, report.loss or record.loss
-    if trains:
-        folder.refresh(record)
-        folder.end(record)
-    return Ended(record, ended.interrupt, report.refused)
+def _refuse_loss(folder: RunFolder, job: Job) -> None:
+    if job.overwrite:
+        return
+    if not folder.has_adapter() and (foreign := folder.foreign_file()):
+        raise OutputError(f"The run would replace {foreign}. Use --overwrite or another --adapter-path.")
+    ways = "Use --resume, --overwrite or another --adapter-path."
+    if not job.options.resume and folder.unfinished_sweep():
+        raise OutputError(f"{folder.path} holds an unfinished sweep. {ways}")
+    if folder.has_adapter() and not (job.options.resume or job.trainer.resume_adapter_file):
+        raise OutputError(f"{folder.path} holds an adapter. {ways}")
 
 
 def detach(run: Launch, supervisor: str) -> Record:

@@ -1,17 +1,26 @@
 """Finds where a stopped run can continue, and refuses to continue with other data, base weights or LoRA shapes."""
 
-from contextlib import suppress
+import shlex
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from mlx_dataprep.errors import ModelError, UsageError
-from mlx_dataprep.model.files import ModelFiles
+import msgspec
+
+from mlx_dataprep.errors import SourceError, UsageError
 from mlx_dataprep.preflight.weights import ADAPTER
 from mlx_dataprep.progress import Progress
-from mlx_dataprep.runs.folder import RECORD, Record, RunFolder, losses
+from mlx_dataprep.runs.base_model import model_identity
+from mlx_dataprep.runs.folder import RunFolder, losses
+from mlx_dataprep.runs.record import RECORD, Record
+from mlx_dataprep.runs.saved_run import SavedRun
 from mlx_dataprep.runs.state import BestSoFar, is_sound
-from mlx_dataprep.settings.merge import flag_name
-from mlx_dataprep.trainer.job import SAME_BATCHES, SAME_OPTIMIZER, Job
+from mlx_dataprep.settings.command_line import as_flags
+from mlx_dataprep.settings.fields import Role
+from mlx_dataprep.settings.merge import flag_name, names_with
+from mlx_dataprep.trainer.job import SAME_BATCHES, SAME_OPTIMIZER, Job, ResumePoint
+from mlx_dataprep.training.earlier_choices import PLANNED_FROM
+from mlx_dataprep.training.launch import Launch
 
 _COPY = "frozen copy's id"
 _AFRESH = "To start afresh, use --overwrite in place of --resume, or another --adapter-path."
@@ -25,16 +34,69 @@ _WARNINGS = {
 }
 
 
-class ResumePoint(NamedTuple):
-    iteration: int
-    weights: Path
-    state_file: Path | None  # None if the optimizer must start afresh
-    selection: BestSoFar
+def resume_run(run: Launch, progress: Progress) -> Launch:
+    """The run, continuing the one in its folder. No file is changed."""
+    folder, record = run.folder, run.record
+    if earlier := folder.unfinished_sweep():
+        _refuse_changes(folder, earlier, record)
+        if _sweep_terms(earlier) != _sweep_terms(record):
+            flags = shlex.join(as_flags({"sweep": earlier.options.sweep}))
+            raise UsageError(
+                f"Cannot resume {folder.path}: its sweep has other candidates, batches or rounds. Repeat the first "
+                f"command, which had {flags} and {earlier.trainer.iters:,} iterations. {_AFRESH}"
+            )
+        return _carried_over(run, earlier)
+    point, earlier = resume_point(folder, record, run.job, progress), _adapter_record(folder)
+    if record.sweep:
+        raise UsageError(f"{folder.path} holds no sweep to resume. Remove --sweep to train it further. {_AFRESH}")
+    return resumed(_carried_over(run, earlier), point)
+
+
+def _sweep_terms(record: Record) -> list[Any]:
+    values = [record.value(name) for name in ("iters", "seed", "val_batches", *PLANNED_FROM)]
+    return [*values, [each.settings for each in record.sweep or ()]]
+
+
+def _carried_over(run: Launch, earlier: Record) -> Launch:
+    """The run with its first part's sweep and starting adapter. That adapter is a preference run's reference."""
+    saved, start = SavedRun.of(run.folder, earlier), None
+    try:
+        start = saved.starting_weights()
+    except SourceError:
+        if run.needs_reference:
+            raise
+    given, before = (next(iter(each.started_from), None) for each in (run.record, earlier))
+    if run.needs_reference and given and not (before and (given.file == before.file or given.sha256 == before.sha256)):
+        raise UsageError(
+            f"Cannot resume {run.folder.path}: its reference is {before.file if before else 'the base model'}, not "
+            f"{given.file}. Remove --resume-adapter-file. {_AFRESH}"
+        )
+    kept = {name: getattr(earlier, name) for name in ("sweep", "sweep_iterations")}
+    settings = run.record.settings | {"resume_adapter_file": earlier.trainer.resume_adapter_file}
+    record = msgspec.structs.replace(run.record, settings=settings, started_from=saved.started_from, **kept)
+    trainer = replace(run.job.trainer, resume_adapter_file=str(start.absolute()) if start else None)
+    return replace(run, job=replace(run.job, trainer=trainer), record=record)
+
+
+def resumed(run: Launch, point: ResumePoint) -> Launch:
+    start, best = point.iteration, point.selection.best
+    record = msgspec.structs.replace(
+        run.record,
+        resumed_from=start,
+        saved_iteration=best.iteration if best else start,
+        last_iteration=start,
+        best=best,
+    )
+    return replace(run, job=replace(run.job, resume=point), record=record)
+
+
+def rewind(folder: RunFolder, point: ResumePoint) -> None:
+    folder.rewind(point.iteration, Path(point.weights), point.selection.best)
 
 
 def resume_point(folder: RunFolder, record: Record, job: Job, progress: Progress) -> ResumePoint:
     """Find the newest weights that load and are finite, with their resume state if it is intact."""
-    earlier = _earlier_record(folder)
+    earlier = _adapter_record(folder)
     _refuse_changes(folder, earlier, record)
     _warn_of_changes(earlier, record, progress)
     if earlier.keep_best and not earlier.ended:  # it was killed before it could record its best weights
@@ -62,7 +124,9 @@ def resume_point(folder: RunFolder, record: Record, job: Job, progress: Progress
         progress.note(f"{folder.path / ADAPTER} is damaged, so the best weights so far are lost.")
         selection = BestSoFar()
     selection.baseline = dict(losses(folder.metrics(), "val_loss")).get(0, selection.baseline)
-    return ResumePoint(iteration, weights, state_file, selection)
+    return ResumePoint(
+        iteration, str(weights.absolute()), str(state_file.absolute()) if state_file else None, selection
+    )
 
 
 def _newest_sound(folder: RunFolder, candidates: list[tuple[int, Path]], progress: Progress) -> tuple[int, Path]:
@@ -73,7 +137,13 @@ def _newest_sound(folder: RunFolder, candidates: list[tuple[int, Path]], progres
     raise UsageError(f"{folder.path} has no sound checkpoint to resume. {_AFRESH}")
 
 
-def _earlier_record(folder: RunFolder) -> Record:
+def _adapter_record(folder: RunFolder) -> Record:
+    if folder.replacing:
+        raise UsageError(
+            f"Cannot resume {folder.path}: a run that was to replace its adapter stopped before it saved any weights. "
+            "To start that run again, use --overwrite in place of --resume. To continue the earlier adapter, first "
+            f"run: {shlex.join(['rm', str(folder.pending_record)])}"
+        )
     if not folder.has_adapter():
         raise UsageError(f"{folder.path} has no checkpoint to resume. Remove --resume, or check --adapter-path.")
     earlier = folder.adapter_record()
@@ -87,7 +157,7 @@ def _earlier_record(folder: RunFolder) -> Record:
 
 def _refuse_changes(folder: RunFolder, earlier: Record, record: Record) -> None:
     """The trainer loads saved weights leniently, so with any of these changed it would train something else."""
-    before, now = _model_identity(earlier), record.model.get("identity")
+    before, now = model_identity(earlier), record.model.get("identity")
     if before and now and before != now:
         raise UsageError(
             f"Cannot resume {folder.path}: it was trained on the base weights of {_model_name(earlier, before)}, not "
@@ -104,26 +174,15 @@ def _refuse_changes(folder: RunFolder, earlier: Record, record: Record) -> None:
             )
 
 
-def _model_identity(record: Record) -> str | None:
-    """The identity of a run's base model. For an older record of a local model, that of the folder which it names."""
-    if identity := record.model.get("identity") or record.model.get("revision"):
-        return identity
-    with suppress(ModelError, OSError):
-        return ModelFiles("", None, Path(record.settings["model"])).identity
-    return None
-
-
 def _model_name(record: Record, identity: str) -> str:
     return f"{record.model.get('id')} ({'commit ' if record.model.get('revision') else ''}{identity})"
 
 
 def _fixed_settings(record: Record) -> dict[str, Any]:
-    settings = record.settings
-    fixed = {_COPY: record.frozen_id, "model's commit": record.model.get("revision")}
-    fixed |= {name: settings.get(name) for name in ("fine_tune_type", "num_layers")}
-    if settings.get("fine_tune_type") != "full":
-        lora = settings["lora_parameters"]
-        fixed |= {f"LoRA {name}": lora.get(name) for name in ("rank", "scale", "keys")}
+    fixed = {_COPY: record.frozen_id, "model's commit": record.model["revision"]}
+    fixed |= {name: record.value(name) for name in names_with(Role.RESUME)} | {"objective": record.objective}
+    if record.trainer.fine_tune_type != "full":
+        fixed |= {f"LoRA {name}": record.trainer.lora_parameters.get(name) for name in ("rank", "scale", "keys")}
     return fixed
 
 

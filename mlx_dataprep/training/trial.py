@@ -3,19 +3,20 @@
 import math
 from dataclasses import dataclass, replace
 
+from mlx_dataprep.findings import size_text
 from mlx_dataprep.preflight.plan import Plan
-from mlx_dataprep.runs.state import BestSoFar
+from mlx_dataprep.runs.status import duration_text
 from mlx_dataprep.settings.options import Options
 from mlx_dataprep.trainer.job import Job, TrainerReport
-from mlx_dataprep.training.failures import is_out_of_memory
-from mlx_dataprep.training.launch import Launch, execute
+from mlx_dataprep.training.launch import Launch
 from mlx_dataprep.training.process import without_colour
+from mlx_dataprep.training.supervisor import Listener, execute
 
 
 @dataclass(frozen=True)
 class Trial:
     report: TrainerReport
-    figures: dict[str, int | float] | None = None  # peak_bytes, step_seconds, expected_seconds; None if it failed
+    figures: dict[str, int | float] | None = None  # `trial` in run.json; None if it failed
     budget_bytes: int | None = None
     advice: str = ""  # how to need less memory
     output: bytes = b""  # the end of a failed trainer's output
@@ -23,40 +24,57 @@ class Trial:
 
     @property
     def fits(self) -> bool:
-        return self.figures is not None and self.figures["peak_bytes"] <= (self.budget_bytes or math.inf)
+        """The run will compile more shapes than the trial did, so the plan's figure for those is added."""
+        figures = self.figures
+        return figures is not None and figures["peak_bytes"] + figures["trace_bytes"] <= (self.budget_bytes or math.inf)
 
     @property
     def needs_less_memory(self) -> bool:
-        return not self.fits if self.figures else is_out_of_memory(self.report)
+        return not self.fits if self.figures else self.report.cause == "memory"
+
+    @property
+    def message(self) -> str:
+        figures = self.figures
+        if figures is None:
+            return self.report.message if self.interrupt else f"The trial failed. {self.report.message}"
+        budget = f" of {size_text(self.budget_bytes)}" if self.budget_bytes else ""
+        traces = f", plus {size_text(figures['trace_bytes'])} for compiled steps" if figures["trace_bytes"] else ""
+        peak = f"The widest batch peaked at {size_text(figures['peak_bytes'])}{budget}{traces}"
+        if not self.fits:
+            return f"out-of-memory: {peak}. {self.advice} To try it as it is, add --allow out-of-memory."
+        return (
+            f"{peak}, and a step took {figures['step_seconds']:.3g} s. "
+            f"Expect about {duration_text(figures['expected_seconds'])} of training, plus validation."
+        )
 
 
 def wants_trial(options: Options) -> bool:
     """By default a trial runs on a GPU, and with --fit, whose choice it verifies."""
-    if options.trial is not None:
-        return options.trial
+    if options.trial is not None or options.stock:
+        return bool(options.trial)
     import mlx.core as mx
 
     return options.fit or mx.default_device() == mx.gpu
 
 
 def run_trial(run: Launch, widest: list[int], plan: Plan | None) -> Trial:
-    """Train on the rows `widest`, or with --batch-tokens on the heaviest batches."""
-    report, ended = execute(_trial_job(run.job, widest), lambda _: None)
+    """Train on the rows `widest`, or under an exact mask on the heaviest batches."""
+    report, ended = execute(_trial_job(run.job, widest), Listener())
     if report.outcome != "finished" or ended.interrupt:
         chunks: list[bytes] = []
-        if report.outcome == "failed" and not report.refused:
+        if report.outcome == "failed" and report.cause in (None, "memory"):
             without_colour(chunks.append)(ended.tail.encode())
         return Trial(report, output=b"".join(chunks), interrupt=ended.interrupt)
-    assert report.step_seconds and report.peak_bytes
-    # A step's time is taken to grow with its padded tokens.
-    share = plan.padded_tokens / plan.batches / run.job.ranks / math.prod(plan.widest_batch) if plan else 1
+    assert report.step_seconds and report.peak_bytes and report.process_peak_bytes
     figures = {
         "peak_bytes": report.peak_bytes,
+        "process_peak_bytes": report.process_peak_bytes,
+        "trace_bytes": plan.trace_bytes if plan else 0,
         "step_seconds": report.step_seconds,
-        "expected_seconds": report.step_seconds * min(share, 1) * run.remaining,
+        "expected_seconds": report.step_seconds * (plan.mean_step_share if plan else 1) * run.remaining,
     }
     budget = plan.budget_bytes if plan else None
-    if report.device_bytes and run.record.settings["dataprep"]["memory"] is None:
+    if report.device_bytes and run.job.options.memory is None:
         budget = report.device_bytes  # the device knows better than a recipe's `machine`
     return Trial(report, figures, budget, plan.advice if plan else "")
 
@@ -66,10 +84,10 @@ def _trial_job(job: Job, rows: list[int]) -> Job:
     accumulation = min(job.trainer.grad_accumulation_steps, 2)
     trainer = replace(
         job.trainer,
-        iters=(2 + accumulation) * (2 if job.batch_tokens else 1),  # token batches have two candidates for the peak
+        iters=(2 + accumulation) * (2 if job.exact else 1),  # an exact mask can have two candidates for the peak
         grad_accumulation_steps=accumulation,
         steps_per_report=1,
         test=False,
         report_to=None,
     )
-    return replace(job, trainer=trainer, trial_rows=rows, start=0, state_file=None, selection=BestSoFar())
+    return replace(job, trainer=trainer, trial_rows=rows, resume=None)

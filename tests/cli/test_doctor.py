@@ -24,6 +24,7 @@ def test_the_self_test_trains_resumes_and_measures(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     rows = {words[1]: words[0] for words in map(str.split, done.stdout.splitlines()) if len(words) > 1}
     assert all(rows[stage] == "ok" for stage in ("check", "trial", "train", "resume", "token-batches", "lean-loss"))
+    assert rows["shared-start"] == rows["gated-delta"] == "ok"
     assert {rows["plan"], rows["lean-plan"]} <= {"ok", "warning"}
     assert len(re.findall(r"(?:[\d.,]+ [KMG]iB +){3}", done.stdout)) == 2  # estimated, trial and measured
     assert list(tmp_path.iterdir()) == []

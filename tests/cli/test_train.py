@@ -28,6 +28,7 @@ from runs import (
 from safetensors.numpy import load_file
 from support import chat, chats, cli, read_jsonl, write_data
 
+from mlx_dataprep import check
 from mlx_dataprep.storage.hashing import file_sha256
 
 ADAPTER = "my adapter"
@@ -135,6 +136,7 @@ def test_the_trial_measures_about_the_runs_peak(finished):
     record = read_record(finished.adapter)
     assert record["trial"]["peak_bytes"] == pytest.approx(record["peak_bytes"], rel=0.25)
     assert "Expect about" in finished.err
+    assert min(record["process_peak_bytes"], record["trial"]["process_peak_bytes"]) > record["peak_bytes"] + 2**25
 
 
 def test_a_redirected_log_has_no_colour_codes(finished):
@@ -146,9 +148,9 @@ def test_the_machine_is_kept_awake(finished):
     assert (finished.home / "caffeinate.txt").read_text().startswith("-i -s -w ")
 
 
-def test_the_last_lines_evaluate_and_try_the_adapter(finished):
-    assert shlex.split(finished.out.splitlines()[-2])[-2:] == ["eval", ADAPTER]
-    command = shlex.split(finished.out.splitlines()[-1].removeprefix("Try it: "))
+def test_the_last_lines_try_and_evaluate_the_adapter(finished):
+    assert shlex.split(finished.out.splitlines()[-1])[-2:] == ["eval", ADAPTER]
+    command = shlex.split(finished.out.splitlines()[-2].removeprefix("Try it: "))
     assert command[command.index("--adapter-path") + 1] == ADAPTER
     tried = run([*command, "--max-tokens", "2"], finished.home)
     assert tried.returncode == 0, tried.stderr
@@ -231,7 +233,10 @@ def test_a_trial_that_meets_nan_stops_the_launch(model, data):
 
 
 def test_a_trial_over_the_budget_stops_the_launch(model, data):
-    done = train(model, data, "--memory", "1.5MiB", "--iters", 1, "--trial", expect=1)
+    """The budget is below the need, but not so far that the plan alone would refuse the run."""
+    plan = check(data, model=model, num_layers=2, iters=1).plan
+    memory = int(0.8 * (plan.peak_bytes + plan.trace_bytes))
+    done = train(model, data, "--memory", memory, "--iters", 1, "--trial", expect=1)
     assert "The widest batch peaked at" in done.stdout
     assert "--grad-checkpoint" in done.stdout
     assert not Path("adapters").exists()
@@ -273,8 +278,10 @@ def test_ctrl_c_ends_the_trainer_and_the_record_says_so(model, data):
         assert process.wait() == 130
     wait_for(lambda: all(map(is_gone, children)))
     assert read_record("adapters")["outcome"] == "interrupted"
-    assert "add --resume" in Path("out.txt").read_text()
     assert "Traceback" not in Path("err.txt").read_text()
+    last, resume = read_record("adapters")["last_iteration"], Path("out.txt").read_text().splitlines()[-1]
+    assert run([*shlex.split(resume), "--no-trial", "--iters", str(last + 1)]).returncode == 0
+    assert read_record("adapters")["resumed_from"] == last
 
 
 def test_a_detached_run_holds_its_folder_until_it_is_killed(model, data):

@@ -6,11 +6,16 @@ from pathlib import Path
 import psutil
 import pytest
 from mlx_lm.generate import setup_arg_parser
-from runs import make_record
+from runs import make_record, summary
 
 from mlx_dataprep.errors import SourceError
-from mlx_dataprep.reports.run import duration_text, loss_curve, run_json, run_text
-from mlx_dataprep.runs.folder import RunFolder, checkpoint_name
+from mlx_dataprep.reports.curves import curves_text
+from mlx_dataprep.runs.folder import RunFolder, checkpoint_name, losses
+from mlx_dataprep.runs.status import duration_text, run_status
+
+
+def loss_curve(metrics):
+    return curves_text("Loss", {"*": losses(metrics, "train_loss"), "o": losses(metrics, "val_loss")})
 
 
 def folder_with(record, validations=(), checkpoints=()):
@@ -40,15 +45,15 @@ def test_a_flat_curve_draws_and_a_single_point_does_not():
 def test_the_best_checkpoint_is_one_that_was_saved():
     record = make_record(outcome="finished", saved_iteration=100)
     validations = [(0, 3.0), (19, 2.0), (39, 1.5), (49, 1.0), (79, float("nan")), (99, 1.8)]
-    folder = folder_with(record, validations, [1, 20, 40, 80])
-    text = run_text(folder, folder.current_record())
+    folder_with(record, validations, [1, 20, 40, 80])
+    text = summary()
     assert "Best checkpoint: adapters/0000040_adapters.safetensors, validation loss 1.5." in text
     assert "lowest, 1, at iteration 50, which was not saved" in text
 
 
 def test_a_run_that_made_things_worse_says_so():
     record = make_record(outcome="finished", saved_iteration=100)
-    assert "never fell below" in run_text(folder_with(record, [(0, 1.0), (99, 2.0)]), record)
+    assert "never fell below" in summary(folder_with(record, [(0, 1.0), (99, 2.0)]).path, record)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +65,7 @@ def test_the_adapter_is_tried_on_its_own_revision_with_no_path_into_the_cache(re
         Path("hub/refs").mkdir(parents=True)
         Path("hub/refs/main").write_text(main)
     record = make_record(outcome="finished", settings={"model": str(snapshot), "dataprep": {"revision": revision}})
-    line = run_text(folder_with(record), record).splitlines()[-1]
+    line = summary(folder_with(record).path, record).splitlines()[-2]
     assert ("--model org/name " if by_name else "download org/name --revision c0ffee ") in line
     assert "snapshots" not in line
 
@@ -70,7 +75,7 @@ def test_the_last_lines_carry_the_runs_template_arguments_and_a_local_models_nam
     options = {"template_arg": ["enable_thinking=false"], "system": "It's brief."}
     settings = {"model": str(Path("base").resolve()), "dataprep": options, "trust_remote_code": True}
     record = make_record(outcome="finished", model={"id": "base", "revision": None}, settings=settings)
-    evaluate, attempt = map(shlex.split, run_text(folder_with(record), record).splitlines()[-2:])
+    attempt, evaluate = map(shlex.split, summary(folder_with(record).path, record).splitlines()[-2:])
     assert evaluate[3:] == ["eval", "adapters", "--trust-remote-code", "--data", "HELD_OUT.jsonl"]
     parsed = setup_arg_parser().parse_args(attempt[3:])
     assert (parsed.model, parsed.system_prompt) == ("base", "It's brief.")
@@ -82,8 +87,8 @@ def test_a_live_run_has_a_time_left_and_a_torn_line_does_no_harm():
     folder.add_metrics({"iteration": 40, "train_loss": 2.5, "iterations_per_second": 0.25})
     with open("adapters/metrics.jsonl", "a") as stream:
         stream.write('{"iteration": 50, "tra')
-    assert "40 of 100 iterations, about 4 min to go" in run_text(folder, folder.current_record())
-    status = run_json(folder, folder.current_record())
+    assert "40 of 100 iterations, about 4 min to go" in summary()
+    status = run_status(folder, folder.current_record()).to_json()
     assert (status["outcome"], status["seconds_left"], status["train_loss"]) == ("running", 240, 2.5)
 
 

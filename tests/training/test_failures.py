@@ -5,8 +5,8 @@ from mlx_dataprep.trainer.job import Job, TrainerReport
 from mlx_dataprep.training.failures import conclude
 from mlx_dataprep.training.process import Exit
 
-ALONE = Job(Trainer(), "", "model", None)
-SEVERAL = Job(Trainer(), "", "model", None, ranks=2, launcher=["--hosts=127.0.0.1,127.0.0.1"])
+ALONE = Job(Trainer())
+SEVERAL = Job(Trainer(), ranks=2, launcher=["--hosts=127.0.0.1,127.0.0.1"])
 ABORT = "libc++abi: terminating due to uncaught exception: [METAL] Command buffer execution failed: "
 
 

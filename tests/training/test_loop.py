@@ -12,22 +12,21 @@ from mlx_lm.tuner import trainer
 from mlx_lm.tuner.datasets import CacheDataset, ChatDataset
 from runs import (
     Notes,
+    attempted,
     contents,
     descendants,
     is_gone,
     launched,
     metric,
-    prepared,
     same_weights,
     started,
+    summary,
     train_command,
     wait_for,
 )
 from safetensors.numpy import load_file
 from support import chats, read_jsonl, write_data
 
-from mlx_dataprep.commands.train import Listener, launch
-from mlx_dataprep.reports.run import run_text
 from mlx_dataprep.runs.folder import RunFolder, checkpoint_name
 from mlx_dataprep.runs.state import Best, BestSoFar
 
@@ -106,10 +105,10 @@ def test_early_stop_keeps_and_tests_exactly_the_best_validated_weights(model):
     assert (record.stopped_early, record.saved_iteration, record.last_iteration) == (True, iteration, later[-1][0])
     assert loss_by_mlx_lm(model, "valid") == pytest.approx(lowest, rel=1e-5)
     assert loss_by_mlx_lm(model, "test") == pytest.approx(record.test_loss, rel=1e-5)
-    assert f"Stopped early after {later[-1][0]} of 500" in run_text(RunFolder(Path("adapters")), record)
+    assert f"Stopped early after {later[-1][0]} of 500" in summary()
 
     before = contents("adapters")
-    again = launch(prepared(model, resume=True, **settings), Listener())
+    again = attempted(model, resume=True, **settings)
     assert (again.kind, "raise --early-stop" in again.message) == ("nothing-left", True)
     assert contents("adapters") == before
 
@@ -120,7 +119,7 @@ def test_when_nothing_beats_the_baseline_the_summary_says_so(model):
     record = launched(model, early_stop=3, **settings)
     assert len({loss for _, loss in metric("adapters", "val_loss")}) == 1
     assert (record.best.iteration, record.last_iteration) == (1, 5)
-    assert "never fell below the baseline" in run_text(RunFolder(Path("adapters")), record)
+    assert "never fell below the baseline" in summary()
 
 
 def test_only_new_weights_count_and_the_extra_last_validation_is_no_miss():

@@ -96,7 +96,7 @@ def test_a_rank_refuses_other_data_or_another_model(model):
     copy = shutil.copytree(model, Path("model").absolute())
     assert cli("freeze", "data", "--out", "frozen").returncode == 0
     sha256 = verify(Path("frozen")).manifest_sha256
-    job = Job(Trainer(model=str(copy), data="frozen"), sha256, "model", None, ranks=2)
+    job = Job(Trainer(model=str(copy), data="frozen"), manifest_sha256=sha256, ranks=2)
     job = replace(job, fingerprints=fingerprints(job, resolve_model("model")))
     assert verify_rank(job, 1) == job
 

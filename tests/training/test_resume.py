@@ -6,7 +6,7 @@ import mlx.core as mx
 import pytest
 from runs import Notes, make_record
 
-from mlx_dataprep.commands.train import training_settings
+from mlx_dataprep.commands.train_inputs import training_settings
 from mlx_dataprep.errors import SourceError, UsageError
 from mlx_dataprep.model.files import resolve_model
 from mlx_dataprep.progress import SILENT
@@ -17,10 +17,12 @@ from mlx_dataprep.settings.trainer import Trainer
 from mlx_dataprep.storage.hashing import file_sha256
 from mlx_dataprep.trainer.job import Job
 from mlx_dataprep.training.resume import resume_point as find_resume_point
+from mlx_dataprep.training.resume import rewind
 
 
 def resume_point(folder, record, progress):
-    return find_resume_point(folder, record, Job(Trainer(), "", "model", None), progress)[:2]
+    point = find_resume_point(folder, record, Job(Trainer()), progress)
+    return point.iteration, Path(point.weights).relative_to(Path.cwd())
 
 
 @pytest.fixture
@@ -53,6 +55,8 @@ def test_the_newest_sound_weights_are_chosen(folder):
         ({"frozen_id": "other"}, "id was abc, and is now other"),
         ({"model": {"id": "org/name", "revision": "beef"}}, "commit"),
         ({"settings": {"num_layers": 1}}, "num_layers"),
+        ({"objective": "orpo"}, "objective was sft"),
+        ({"settings": {"dataprep": {"beta": 0.5}}}, "beta"),
         ({"settings": {"fine_tune_type": "dora"}}, "fine_tune_type"),
         ({"settings": {"lora_parameters": {"rank": 4, "scale": 20.0}}}, "rank"),
     ],
@@ -89,14 +93,14 @@ def test_a_run_keeps_its_recorded_mask_under_a_recipe_that_selects_one(folder, t
 
 def test_the_state_of_other_weights_is_not_used(folder):
     """A kill between a state and its weights leaves the previous pair whole."""
-    job = Job(Trainer(), "", "model", None)
+    job = Job(Trainer())
     for iteration, weights in ((20, file_sha256(Path("adapters/0000020_adapters.safetensors"))), (30, "0" * 64)):
         parts = {"position": Position([], 0, []), "random_key": [0, 0], "selection": BestSoFar()}
         state = State(iteration=iteration, weights_sha256=weights, settings=job.state_settings, **parts)
         write_tensors(folder.state_path(iteration), {"optimizer.step": mx.array(iteration)}, state)
     folder.end(make_record())
-    assert find_resume_point(folder, make_record(), job, SILENT).state_file == folder.state_path(20)
-    other = Job(Trainer(optimizer="sgd"), "", "model", None)
+    assert find_resume_point(folder, make_record(), job, SILENT).state_file == str(folder.state_path(20).absolute())
+    other = Job(Trainer(optimizer="sgd"))
     assert find_resume_point(folder, make_record(), other, SILENT).state_file is None
     os.truncate(folder.state_path(20), folder.state_path(20).stat().st_size - 2)
     point = find_resume_point(folder, make_record(), job, SILENT)
@@ -116,9 +120,9 @@ def test_the_best_weights_of_a_killed_run_outlive_its_state(folder, earlier, bes
     for iteration, loss in ((0, 0.5), (5, 1.0), (15, 2.0), (20, 3.0)):
         folder.add_metrics({"iteration": iteration, "val_loss": loss})
     save("adapters", 7.0)
-    point = find_resume_point(folder, make_record(), Job(Trainer(), "", "model", None), SILENT)
+    point = find_resume_point(folder, make_record(), Job(Trainer()), SILENT)
     assert (point.iteration, point.selection.best) == (20, Best("adapters.safetensors", *best))
-    folder.rewind(point.iteration, point.weights, point.selection.best)
+    rewind(folder, point)
     assert mx.load("adapters/adapters.safetensors")["a"].item() == 7.0
 
 
@@ -153,10 +157,12 @@ def test_other_data_is_refused_with_the_place_of_the_first(folder):
         resume_point(folder, make_record(frozen_id="other"), SILENT)
 
 
-def test_a_failed_attempt_to_replace_an_adapter_does_not_vouch_for_it(folder):
-    folder.begin(make_record(frozen_id="other"))
-    with pytest.raises(UsageError, match="id was abc"):
-        resume_point(folder, make_record(frozen_id="other"), SILENT)
+def test_an_adapter_that_was_to_be_replaced_continues_only_once_the_user_says_so(folder):
+    folder.begin(make_record(settings={"learning_rate": 0.5}))
+    with pytest.raises(UsageError, match=r"--overwrite.*rm adapters/next\.run\.json"):
+        resume_point(folder, make_record(), SILENT)
+    Path("adapters/next.run.json").unlink()
+    assert resume_point(folder, make_record(), SILENT)[0] == 25
 
 
 def test_weights_of_unknown_origin_are_refused(folder):

@@ -1,9 +1,8 @@
 from pathlib import Path
 
-from runs import Notes, launched, prepared
+from runs import Notes, attempted, launched
 from support import chat, words, write_data
 
-from mlx_dataprep.commands.train import dry_run
 from mlx_dataprep.training import trial
 
 
@@ -15,17 +14,18 @@ def test_fit_steps_down_to_the_devices_own_figure_and_a_resume_repeats_it(model,
     def on_a_smaller_device(*arguments):
         report, ended = execute(*arguments)
         peaks.append(report.peak_bytes)
-        report.device_bytes = int(peaks[0] * 0.7)
+        report.device_bytes = int(peaks[0] * 0.7) + traces
         return report, ended
 
+    settings = {"fit": True, "machine": "m4-16gb", "batch_size": 2, "grad_checkpoint": True, "trial": None}
+    traces = attempted(model, dry_run=True, iters=1, **settings).report.plan.trace_bytes
     monkeypatch.setattr(trial, "execute", on_a_smaller_device)
-    settings = {"fit": True, "machine": "m4-16gb", "batch_size": 2, "grad_checkpoint": True}
     record = launched(model, notes := Notes(), iters=1, **settings)
     assert "steps down to --batch-size 1 --grad-accumulation-steps 2 --iters 2" in notes.text
     assert (len(peaks), record.trial["peak_bytes"], record.last_iteration) == (2, peaks[1], 2)
     assert (record.fit.given["batch_size"], record.fit.chosen["batch_size"]) == (2, 1)
 
     for fit in (True, False):
-        again = prepared(model, notes=(notes := Notes()), iters=3, resume=True, **settings | {"fit": fit})
-        assert "--batch-size 1 --train --num-layers 2 --iters 6" in " ".join(dry_run(again, notes).command)
+        again = attempted(model, notes := Notes(), dry_run=True, iters=3, resume=True, **settings | {"fit": fit})
+        assert "--batch-size 1 --train --num-layers 2 --iters 6" in " ".join(again.command)
         assert "warning" not in notes.text
