@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 class Progress:
     """Silent. The command line passes a subclass that writes to stderr."""
 
+    prints = False  # whether other libraries may draw their own progress on stderr
+
     def start(self, label: str, total: int | None = None) -> None:
         """Begin a step of `total` bytes, or of unknown size. This ends the step before it."""
 

@@ -52,6 +52,8 @@ def _write(stream: TextIO, text: str) -> None:
 class StderrProgress(Progress):
     """One line redrawn on a terminal, a line every few seconds in a log, and nothing for quick work."""
 
+    prints = True
+
     def __init__(self) -> None:
         self._live = sys.stderr.isatty()
         self._label, self._total, self._done = "", 0, 0
