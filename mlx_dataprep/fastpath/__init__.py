@@ -7,7 +7,8 @@ differ only in words that the template copies without looking at them. So:
 2. `tracer` runs the template once for each shape, on `placeholders`, and watches every operation on them. The result
    is a skeleton: the output with placeholders in it, and the conditions that the run relied on. If the template looked
    for `</think>` in a text, for example, the skeleton holds only for texts without it. If it does something that no
-   condition covers, such as cutting a text short, there is no skeleton and Jinja renders each row.
+   condition covers, such as cutting a text short, there is no skeleton and Jinja renders each row. Where a template
+   spells out tools field by field, `tool_loops` renders that part once for each distinct tool.
 3. `mask_layouts` cuts a skeleton at control tokens, so that a row's offset or exact mask follows from the lengths of
    its encoded parts.
 4. `batch_measurer` fills in the parts for a block of rows and encodes them in one call to one of the `encoders`. The

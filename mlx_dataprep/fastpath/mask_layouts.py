@@ -2,13 +2,15 @@
 
 from array import array
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mlx_dataprep.fastpath.engine import FastEngine
 from mlx_dataprep.fastpath.placeholders import PLACEHOLDER, number_of
-from mlx_dataprep.fastpath.shapes import Shape, build_row
+from mlx_dataprep.fastpath.shapes import Shape, build_row, sample_tool, tool_count
 from mlx_dataprep.fastpath.skeletons import Filler, Skeleton
 from mlx_dataprep.model.engine import Batch, RenderError
 from mlx_dataprep.model.exact_mask import Masked, turns
@@ -16,6 +18,7 @@ from mlx_dataprep.model.locate import function_of
 from mlx_dataprep.model.rendering import Rendering
 from mlx_dataprep.model.values import leaves, shared_length
 from mlx_dataprep.rules.mask import answer_start
+from mlx_dataprep.rules.template import prints_tool
 
 # A key that rows with the same verdict share, or None if only a full rendering can tell. Then the row's number of
 # tokens, its offset, its number of targets and its exact mask.
@@ -86,7 +89,8 @@ MaskLayout = StockLayout | ExactLayout
 
 def mask_layout(engine: FastEngine, shape: Shape, train_on: str | None, mask_prompt: bool) -> MaskLayout | None:
     """The layout for a shape, or None if its rows must be rendered and judged one by one."""
-    messages, tools = build_row(shape, _sample_text, _sample_value)
+    sample_value = partial(_sample_value, tool_count(shape))
+    messages, tools = build_row(shape, _sample_text, sample_value)
     skeletons, info = engine.skeletons(tools is not None), engine.info
     whole = skeletons.get(shape, False) if skeletons and messages[-1]["role"] == "assistant" else None
     # Whether a stop token that is no cut forms at all depends on the text before it.
@@ -96,7 +100,7 @@ def mask_layout(engine: FastEngine, shape: Shape, train_on: str | None, mask_pro
         sample = Rendering(engine, messages, tools, mask_prompt=False)
     except RenderError:
         return None
-    positions = _traced_positions(whole, sample.text)
+    positions = _traced_positions(whole, sample.text, sample_value)
     if positions is None or not _prints_everything_in_place(sample):
         return None
     answer = None if (start := answer_start(sample)) is None else positions.get(start)
@@ -111,11 +115,12 @@ def _sample_text(number: int) -> str:
     return f'text"{str(number).translate(_DIGITS_AS_LETTERS)}"'
 
 
-def _sample_value(number: int) -> dict[str, str]:
-    return {"key": f"value{str(number).translate(_DIGITS_AS_LETTERS)}."}
+def _sample_value(tools: int, number: int) -> dict[str, Any]:
+    mark = str(number).translate(_DIGITS_AS_LETTERS)
+    return sample_tool(mark) if number < tools else {"key": f"value{mark}."}
 
 
-def _traced_positions(skeleton: Skeleton, text: str) -> dict[int, int] | None:
+def _traced_positions(skeleton: Skeleton, text: str, sample_value: Callable[[int], Any]) -> dict[int, int] | None:
     """For each position of the sample's rendering that is not inside a text, the same place in the skeleton."""
     positions: dict[int, int] = {}
     traced, filled, end = skeleton.traced, "", 0
@@ -126,7 +131,7 @@ def _traced_positions(skeleton: Skeleton, text: str) -> dict[int, int] | None:
         if match:
             number, end = number_of(match), match.end()
             if printed := skeleton.printed.get(number):
-                filled += printed.format((_sample_value if printed.is_value else _sample_text)(printed.source))
+                filled += printed.format((sample_value if printed.is_value else _sample_text)(printed.source))
             else:
                 filled += _sample_text(number)
     return positions if filled == text else None
@@ -145,7 +150,7 @@ def _prints_everything_in_place(sample: Rendering) -> bool:
         values = leaves(function_of(call).get("arguments"), numbers=True)
         if name.start >= 0 and not all(value in region for value in values):
             return False
-    return all(value in sample.template_text for value in leaves(list(map(function_of, sample.tools or ()))))
+    return all(prints_tool(tool, sample.template_text) for tool in sample.tools or ())
 
 
 def _place(engine: FastEngine, traced: str, edges: list[int], position: int | None) -> Place | None:

@@ -1,7 +1,7 @@
 """The placeholders that a template is traced on, and the conditions under which real texts can replace them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -47,10 +47,13 @@ class Printed(NamedTuple):
     source: int  # the number of the text or the value
     json_options: tuple[Any, ...] | None  # the arguments of `tojson`; None for Python's `str`
     margin: str = ""  # the indentation of the place where a value stands in larger JSON
+    speller: Callable[[Any], str] | None = None  # for a tool that the template spells out; it gives "" if it cannot
 
     def format(self, given: Any) -> str:
         """The string, given that text or value."""
-        is_value, _, options, margin = self
+        is_value, _, options, margin, speller = self
+        if speller:
+            return speller(given)
         if options is None:
             return str(given)
         text = to_json(given, *options)

@@ -26,8 +26,10 @@ from mlx_dataprep.records import REASONING_KEYS, Message
 Shape = tuple[Any, ...]
 Shaped = tuple[Shape, Sequence[str], Sequence[Any]]  # with the texts and the values
 _TEXT, _VALUE, _TEXTS, _SAME, _PLAIN, _OBJECT, _LIST = range(7)
-_WRAPPED_TOOL = (_OBJECT, "type", "function", "function", _VALUE)
-_WRAPPER_KEYS = ["type", "function"]
+_WRAPPED_TOOLS = {
+    ("type", "function"): (_OBJECT, "type", "function", "function", _VALUE),
+    ("function", "type"): (_OBJECT, "function", _VALUE, "type", "function"),
+}
 _PROSE_KEYS = frozenset({"content", *REASONING_KEYS})
 _MOST_MESSAGES, _MOST_CALLS, _MOST_TOOLS, _MOST_TEXTS = 512, 64, 256, 2048
 _LONGEST_CONSTANT = 64  # in bytes; longer ones would hardly repeat
@@ -182,13 +184,25 @@ def _tools(tools: list[Any], values: list[Any]) -> Any:
         raise _NoShape
     parts: list[Any] = [_LIST]
     for tool in tools:
-        is_wrapped = type(tool) is dict and list(tool) == _WRAPPER_KEYS and tool["type"] == "function"
-        value = tool["function"] if is_wrapped else tool
+        wrapper = type(tool) is dict and tool.get("type") == "function" and _WRAPPED_TOOLS.get(tuple(tool))
+        value = tool["function"] if wrapper else tool
         if type(value) is not dict or not value:
             raise _NoShape
         values.append(value)
-        parts.append(_WRAPPED_TOOL if is_wrapped else _VALUE)
+        parts.append(wrapper or _VALUE)
     return tuple(parts)
+
+
+def tool_count(shape: Shape) -> int:
+    """How many tools a shape has. They are its first values."""
+    return len(shape[0]) - 1 if shape and shape[0][:1] == (_LIST,) else 0
+
+
+def sample_tool(mark: str) -> dict[str, Any]:
+    """A typical tool, with `mark` in every text that a template must print."""
+    field = {"type": "string", "description": "Its key."}
+    schema = {"type": "object", "properties": {f"field{mark}_": field}, "required": []}
+    return {"name": f"tool{mark}_", "description": f"Finds{mark}.", "parameters": schema}
 
 
 def build_row(

@@ -12,9 +12,10 @@ from typing import Any
 import jinja2
 
 from mlx_dataprep.fastpath.placeholders import PLACEHOLDER, Conditions, Printed, Untraceable, number_of, placeholder
-from mlx_dataprep.fastpath.shapes import Shape, build_row
+from mlx_dataprep.fastpath.shapes import Shape, build_row, tool_count
+from mlx_dataprep.fastpath.tool_loops import ToolTracer
 from mlx_dataprep.fastpath.tracer import Tracer
-from mlx_dataprep.model.jinja import variables
+from mlx_dataprep.model.jinja import to_json, variables
 
 # Bounds on memory: the size of all skeletons, in characters, and the number of keys that are counted.
 _MOST_CHARACTERS, _CHARACTERS_PER_MESSAGE, _MOST_COUNTED = 2**22, 128, 2**16
@@ -27,6 +28,7 @@ class Filler:
         """`printed` says what each placeholder that is no plain text stands for."""
         self._conditions = None if conditions == Conditions() else conditions
         self._printed = [(each.format, each.is_value, each.source) for each in printed.values()]
+        self._spelled = {at: each.source for at, each in enumerate(printed.values()) if each.speller}
         # The printed strings come first, so that no position depends on the number of texts.
         positions = {number: position for position, number in enumerate(printed)}
 
@@ -43,7 +45,11 @@ class Filler:
         """The arguments for `formats`. None if the trace does not hold for this row, or `refuse` a printed value."""
         if self._printed:
             printed = [make((values if is_value else texts)[source]) for make, is_value, source in self._printed]
-            if refuse and refuse("\n".join(printed)):
+            own = printed
+            if self._spelled:
+                # Control tokens in a tool's text are the template's, unless the tool itself has them.
+                own = [to_json(values[self._spelled[at]]) if at in self._spelled else s for at, s in enumerate(printed)]
+            if not all(printed) or (refuse and refuse("\n".join(own))):
                 return None
             texts = [*printed, *texts]
         return texts if self._conditions is None or self._conditions.hold(texts) else None
@@ -71,6 +77,7 @@ class Skeletons:
     def __init__(self, source: str, context: dict[str, Any], normalize: bool = True) -> None:
         self._source, self._context, self._normalize = source, context, normalize
         self._known: dict[tuple[Shape, bool], Skeleton | None] = {}
+        self._tracers: dict[type[Tracer], Tracer | None] = {}
         self._repeats = Repeats(8)
         self._room = _MOST_CHARACTERS
 
@@ -80,7 +87,7 @@ class Skeletons:
         if key not in self._known:
             if self._room <= 0:
                 return None
-            skeleton = self._known[key] = self._trace(shape, prompt)
+            skeleton = self._known[key] = self._trace(Tracer, shape, prompt) or self._trace(ToolTracer, shape, prompt)
             self._room -= _CHARACTERS_PER_MESSAGE * len(shape) + (len(skeleton.traced) if skeleton else 0)
         return self._known[key]
 
@@ -89,15 +96,16 @@ class Skeletons:
         key = shape, prompt
         return self._known.get(key) or (self.get(shape, prompt) if self._repeats.is_common(key) else None)
 
-    @cached_property
-    def _tracer(self) -> Tracer | None:
-        try:
-            return Tracer(self._source, self._context)
-        except (jinja2.TemplateError, RecursionError):
-            return None
+    def _tracer(self, kind: type[Tracer]) -> Tracer | None:
+        if kind not in self._tracers:
+            try:
+                self._tracers[kind] = kind(self._source, self._context)
+            except (jinja2.TemplateError, RecursionError):
+                self._tracers[kind] = None
+        return self._tracers[kind]
 
-    def _trace(self, shape: Shape, prompt: bool) -> Skeleton | None:
-        if not (tracer := self._tracer):
+    def _trace(self, kind: type[Tracer], shape: Shape, prompt: bool) -> Skeleton | None:
+        if (kind is ToolTracer and not tool_count(shape)) or not (tracer := self._tracer(kind)):
             return None
         conditions = Conditions()
         printed: dict[int, Printed] = {}

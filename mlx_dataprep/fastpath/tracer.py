@@ -49,7 +49,7 @@ _TRIMS = {"trim", "strip", "lstrip", "rstrip"}
 _SEARCHES = {"split", "rsplit", "replace", "startswith", "endswith", "partition", "rpartition"}
 
 
-class _Opaque:
+class Opaque:
     """Stands for a value: an object that is not empty. A template may test its type or print it, and nothing else."""
 
     def __init__(self, number: int, as_text: Callable[[Printed], str]) -> None:
@@ -69,7 +69,7 @@ class _Opaque:
 
 def _for_json(value: Any) -> Any:
     """A copy in which tokens stand for the placeholders and values."""
-    if isinstance(value, _Opaque):
+    if isinstance(value, Opaque):
         return f"{_TOKEN}-value-{value.number}"
     if isinstance(value, str):
         literals(value)
@@ -96,11 +96,11 @@ class _Watch(NodeTransformer):
         if isinstance(node, nodes.Compare):
             return self._comparison(node)
         if isinstance(node, nodes.For):
-            node.iter = _filtered(node.iter, "_no_text")
+            node.iter = filtered(node.iter, "_no_text")
         elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice):
-            node.node = _filtered(node.node, "_no_text")
+            node.node = filtered(node.node, "_no_text")
         elif isinstance(node, nodes.Pair):
-            node.key = _filtered(node.key, "_no_text")
+            node.key = filtered(node.key, "_no_text")
         return node
 
     def _comparison(self, node: nodes.Compare) -> nodes.Expr:
@@ -110,14 +110,14 @@ class _Watch(NodeTransformer):
             left.name = "_length"  # type: ignore[attr-defined]
             return node
         if not more and first.op in _COMPARISONS:
-            return _filtered(left, "_compare", nodes.Const(first.op), first.expr)
-        node.expr = _filtered(left, "_free_of_text")
+            return filtered(left, "_compare", nodes.Const(first.op), first.expr)
+        node.expr = filtered(left, "_free_of_text")
         for operand in node.ops:
-            operand.expr = _filtered(operand.expr, "_free_of_text")
+            operand.expr = filtered(operand.expr, "_free_of_text")
         return node
 
 
-def _filtered(node: nodes.Node, name: str, *arguments: nodes.Expr) -> nodes.Expr:
+def filtered(node: nodes.Node, name: str, *arguments: nodes.Expr) -> nodes.Expr:
     return nodes.Filter(node, name, list(arguments), [], None, None, lineno=node.lineno)
 
 
@@ -129,7 +129,7 @@ def _refuse(test: Callable[[Any], object], value: Any) -> Any:
 
 def _type_test(test: Any) -> Any:
     """The test, taking a value's placeholder for an object."""
-    return lambda value: test({"key": "value"} if isinstance(value, _Opaque) else value)
+    return lambda value: test({"key": "value"} if isinstance(value, Opaque) else value)
 
 
 class Tracer(ChatEnvironment):
@@ -152,13 +152,17 @@ class Tracer(ChatEnvironment):
             "_no_text": functools.partial(_refuse, has_placeholder),
             "_free_of_text": functools.partial(_refuse, _holds_text),
         }
-        tree = _Watch().visit(self.parse(source))
+        tree = self.prepared(self.parse(source))
         tree.set_environment(self)
         self._template = self.from_string(tree, context)
 
+    def prepared(self, tree: nodes.Template) -> nodes.Template:
+        """The template's tree as it is compiled."""
+        return _Watch().visit(tree)  # type: ignore[return-value]
+
     def opaque(self, number: int) -> object:
         """The placeholder for a row's value."""
-        return _Opaque(number, self._placeholder_for)
+        return Opaque(number, self.placeholder_for)
 
     def trace(self, variables: dict[str, Any], conditions: Conditions, printed: dict[int, Printed]) -> str:
         """Render with placeholders. Adds what that relies on to `conditions`, and new placeholders to `printed`."""
@@ -182,7 +186,7 @@ class Tracer(ChatEnvironment):
         return super().call(context, function, *args, **kwargs)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        if isinstance(obj, _Opaque):
+        if isinstance(obj, Opaque):
             raise Untraceable
         return super().getattr(obj, attribute)
 
@@ -204,7 +208,8 @@ class Tracer(ChatEnvironment):
 
         return watched
 
-    def _placeholder_for(self, printed: Printed) -> str:
+    def placeholder_for(self, printed: Printed) -> str:
+        """The placeholder for a string that the template makes of a text or a value."""
         number = self._numbers.setdefault(printed, FIRST_PRINTED + len(self._numbers))
         if printed.source >= FIRST_PRINTED or number >= MOST_NUMBERS:
             raise Untraceable
@@ -226,9 +231,9 @@ class Tracer(ChatEnvironment):
 
         def restore(match: re.Match[str]) -> str:
             if match[2]:
-                return self._placeholder_for(Printed(False, int(match[2]), options))
+                return self.placeholder_for(Printed(False, int(match[2]), options))
             line = text[text.rfind("\n", 0, match.start()) + 1 : match.start()]
-            return self._placeholder_for(Printed(True, int(match[1]), options, " " * (len(line) - len(line.lstrip()))))
+            return self.placeholder_for(Printed(True, int(match[1]), options, " " * (len(line) - len(line.lstrip()))))
 
         return _IN_JSON.sub(restore, text)
 

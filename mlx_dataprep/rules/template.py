@@ -204,8 +204,7 @@ def _lost_tools(rendering: Rendering) -> Iterator[Fault]:
     tools = rendering.tools or []
     for index, tool in enumerate(tools):
         function = function_of(tool)
-        wanted = [value for key in ("name", "description") if isinstance(value := function.get(key), str)]
-        if not all(survives(value, rendering.template_text) for value in wanted):
+        if not _prints_heading(function, rendering.template_text):
             hint = "Choose a model made for tool calls, or describe the tools in the system message."
             yield Fault("content-dropped", "The template leaves out tool definitions.", hint)
             return
@@ -215,6 +214,16 @@ def _lost_tools(rendering: Rendering) -> Iterator[Fault]:
                 hint = 'Write them as JSON Schema, {"type": "object", "properties": {...}}, or choose another model.'
                 yield Fault("content-dropped", "The template leaves out the parameters of tools.", hint)
                 return
+
+
+def prints_tool(tool: dict[str, Any], text: str) -> bool:
+    """Whether all that `content-dropped` looks for of a tool is plainly in the text."""
+    function = function_of(tool)
+    return _prints_heading(function, text) and _renamed_parameters(function.get("parameters"), text) is None
+
+
+def _prints_heading(function: dict[str, Any], text: str) -> bool:
+    return all(survives(value, text) for key in ("name", "description") if isinstance(value := function.get(key), str))
 
 
 def _renamed_parameters(parameters: Any, template_text: str) -> dict[str, Any] | None:
