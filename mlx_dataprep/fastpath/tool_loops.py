@@ -33,7 +33,7 @@ class ToolTracer(Tracer):
         self._spellers: dict[tuple[int, str], _Speller] = {}
         self._tool_count = 0
         self._plain = ChatEnvironment()
-        self._compiled = cache(lambda body: self._plain.from_string(self._bodies[body]))
+        self._compiled = cache(lambda body: self._plain.from_string(self._bodies[body], context))
         super().__init__(source, context)
 
     def trace(self, variables: dict[str, Any], conditions: Conditions, printed: dict[int, Printed]) -> str:
@@ -42,13 +42,16 @@ class ToolTracer(Tracer):
 
     def prepared(self, tree: nodes.Template) -> nodes.Template:
         """Give each loop that qualifies a second body, which prints a placeholder."""
-        macros, plain = _closed_macros(tree, self._plain), self._plain
+        plain = self._plain
+        macros, looked_up = _closed_macros(tree, plain)
         every_macro = {macro.name for macro in tree.find_all(nodes.Macro)}
         found = []
         for loop in tree.find_all(nodes.For):
             names = meta.find_undeclared_variables(_template_of(loop.body, plain))
             variables = _variables(loop, names - every_macro)
-            if variables and names & every_macro <= macros.keys() and not loop.find((nodes.Break, nodes.Continue)):
+            # The body's variables become global, where a macro could mistake one for a name that it looks up.
+            is_closed = not names & every_macro or (names & every_macro <= macros.keys() and not names & looked_up)
+            if variables and is_closed and not loop.find((nodes.Break, nodes.Continue)):
                 found.append((loop, variables, nodes.Const(len(self._bodies))))
                 called = macros.values() if names & every_macro else ()
                 self._bodies.append(_template_of([*called, *loop.body], plain))
@@ -127,15 +130,23 @@ def _template_of(statements: Iterable[nodes.Node], environment: jinja2.Environme
     return template
 
 
-def _closed_macros(tree: nodes.Template, plain: ChatEnvironment) -> dict[str, nodes.Macro]:
-    """The macros that read only their arguments and one another, and whose names mean nothing else anywhere."""
+def _closed_macros(tree: nodes.Template, plain: ChatEnvironment) -> tuple[dict[str, nodes.Macro], set[str]]:
+    """The macros that read nothing of the row but their arguments, and the names that they look up outside.
+
+    Such a name is a constant of the context, or undefined. A macro's own name must mean nothing else anywhere.
+    """
     bound = Counter(node.name for node in tree.find_all(nodes.Name) if node.ctx != "load")
     bound.update(macro.name for macro in tree.find_all(nodes.Macro))
     macros = {node.name: node for node in tree.body if isinstance(node, nodes.Macro) and bound[node.name] == 1}
+    others = [node for node in tree.body if not any(node is macro for macro in macros.values())]
+    outside = nodes.Template(others)
+    varying = {node.name for node in outside.find_all((nodes.Name, nodes.Macro)) if getattr(node, "ctx", "") != "load"}
+    varying |= {"messages", "tools", "add_generation_prompt"}
     reads = {name: meta.find_undeclared_variables(_template_of([macro], plain)) for name, macro in macros.items()}
-    while open_names := [name for name in macros if not reads[name] <= macros.keys()]:
-        del macros[open_names[0]]
-    return macros
+    while opened := next((name for name in macros if reads[name] & varying), None):
+        del macros[opened]
+        varying.add(opened)
+    return macros, {read for name in macros for read in reads[name]} - macros.keys()
 
 
 def _with_holes(variable: Any, found: set[int]) -> Any:

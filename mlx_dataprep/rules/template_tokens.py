@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from mlx_dataprep.findings import Fault, Remedy
 from mlx_dataprep.model.engine import TokenizerInfo
 from mlx_dataprep.records import Kind
-from mlx_dataprep.rules.inputs import Dataset
+from mlx_dataprep.rules.dataset import Dataset
 from mlx_dataprep.rules.registry import Level, Reads, rule
 
 # Which template a model is to speak with is the user's choice, so it is never suggested.
