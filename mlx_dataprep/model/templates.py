@@ -132,7 +132,7 @@ def _joined(default: str, for_tools: str | None) -> str:
     if not for_tools:
         return default
     first, second = (source.removesuffix("\n") for source in (for_tools, default))
-    return f"{{% if tools is defined and tools is not none +%}}{first}{{%+ else +%}}{second}{{%+ endif %}}"
+    return f"{{% if tools is defined and tools is not none %}}\n{first}{{%+ else %}}\n{second}{{%+ endif %}}"
 
 
 def _validated(source: str, name: str) -> ChatTemplate:

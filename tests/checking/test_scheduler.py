@@ -1,5 +1,6 @@
 """Workers, blocks, the index on disk and the cache change no result."""
 
+import inspect
 import os
 import signal
 import subprocess
@@ -98,3 +99,11 @@ def test_the_cache_survives_damage_is_bounded_and_can_be_turned_off(data, model)
 def test_a_worker_that_dies_is_an_error_not_a_hang():
     with pytest.raises(DataprepError, match="worker process died"), Pool(2) as pool:
         list(pool.map(signal.raise_signal, [signal.SIGCHLD, signal.SIGKILL, signal.SIGCHLD]))
+
+
+def test_workers_run_this_copy_of_the_package_whatever_else_is_installed(tmp_path, monkeypatch):
+    (tmp_path / "other/mlx_dataprep").mkdir(parents=True)
+    (tmp_path / "other/mlx_dataprep/__init__.py").touch()
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "other"))
+    with Pool(2) as pool:
+        assert list(pool.map(inspect.getfile, [Pool])) == [inspect.getfile(Pool)]

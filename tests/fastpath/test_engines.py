@@ -71,6 +71,11 @@ ONE_BY_ONE = (
     "{% endfor %}<|close|>{{ tools | tojson if loop.first }}{% endfor %}"
     "{{ '<|open|>assistant\n' if add_generation_prompt }}"
 )
+SPELLS_TOOLS = ONE_BY_ONE.replace(
+    "{{ tools | tojson if loop.first }}",
+    "{% for t in (loop.first and tools or []) %}<|user|>{{ t.function.name }}: {{ t.function.description[:9] }}"
+    "{{ t.function.description[9:] if t.function.name[-1] != '2' }}{{ t.function.parameters }}{% endfor %}",
+)
 
 
 @pytest.mark.parametrize("mask", [{"mask_prompt": True}, {"train_on": "assistant", "max_seq_length": 400}])
@@ -83,6 +88,7 @@ ONE_BY_ONE = (
         "joins-arguments",
         "results-inline",
         pytest.param(ONE_BY_ONE, id="arguments one by one"),
+        pytest.param(SPELLS_TOOLS, id="tools field by field"),
     ],
 )
 def test_agent_rows_do_not_depend_on_the_engine(model_with, template, mask):
@@ -99,7 +105,9 @@ def test_agent_rows_do_not_depend_on_the_engine(model_with, template, mask):
 
 
 @pytest.mark.parametrize("mask", [{"mask_prompt": True}, {"train_on": "assistant"}])
-@pytest.mark.parametrize("template", ["encodes-arguments", pytest.param(ONE_BY_ONE, id="arguments one by one")])
+@pytest.mark.parametrize(
+    "template", ["encodes-arguments", ONE_BY_ONE, SPELLS_TOOLS], ids=["JSON", "values", "tools"]
+)
 def test_agent_rows_of_one_shape_share_a_rendering(model_with, monkeypatch, template, mask):
     calls = [calling({"port": words(3, n) + str(n)}) for n in range(100)]
     thoughts = [chat(f"Question {n}?", f"<think>\n{words(9, n)}\n</think>\n\nYes.") for n in range(100)]

@@ -119,6 +119,59 @@ def test_what_templates_usually_do_with_a_value_is_traced(expression):
     assert filled_calls(expression) == 1
 
 
+TOOLS = [
+    {"name": "jade", "description": "Kelp.", "parameters": {"properties": {"port": {"type": "string"}}}},
+    {"name": "kelp", "description": " Padded.\n", "parameters": {"properties": {}}},
+    {"name": "reed", "description": "", "parameters": {}},
+    {"name": "vale"},
+]
+SPELL = "{{ f.name }}({{ f.parameters.properties | list if f.parameters }}) {{ f.description }}"
+
+
+def filled_tools(source):
+    pairs = [[{"type": "function", "function": tool} for tool in pair] for pair in product(TOOLS, TOOLS)]
+    rows = [(chat(text, "b")["messages"], tools) for tools in pairs for text in ("jade", "zinc")]
+    source = source.replace("EACH", "{% for t in tools %}{% set f = t.function %}").replace("SPELL", SPELL)
+    return filled_rows(source.replace("END", "{% endfor %}"), rows) / len(rows)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "EACH SPELL; END",
+        "EACH{{ loop.index }} SPELL{{ ',' if not loop.last else '.' }}END",
+        "{% macro m(f) %}{% if f.name %}{% set x = 1 %}{% endif %}SPELL{{ x }}{% endmacro %}EACH{{ m(f) }}.END",
+        "{% macro all(tools, end) %}EACH\n\nSPELL{{ end }} END{% endmacro %}{{ all(tools, '!') | trim }}",
+    ],
+)
+def test_tools_that_a_template_spells_out_are_traced(source):
+    assert filled_tools(source) == 1
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% set all %}EACHSPELLEND{% endset %}{{ all | trim }}",
+        "{% set all %}EACHSPELL.END{% endset %}{{ 'hit' if 'Kelp' in all else all }}",
+        "{% set all %}EACHSPELL.END{% endset %}{{ all | length }}",
+        "{% set ns = namespace(n='') %}EACHSPELL.{% set ns.n = f.name %}END{{ ns.n }}",
+        "EACHSPELL.{% if f.name == 'jade' %}{% break %}{% endif %}END",
+        "EACHSPELL.{{ loop.previtem.function.name if not loop.first }}END",
+        "EACHSPELL.{{ 'hit' if f.name == messages[0].content }}END",
+        "EACHSPELL.{{ tools[0].function.name }}END",
+        "{% macro m() %}{{ messages[0].content if messages }}{% endmacro %}EACHSPELL.{{ m() }}END",
+        "{% set q = messages[0].content %}{% macro m() %}{{ q }}{% endmacro %}EACHSPELL.{{ m() }}END",
+        "{% macro m() %}{{ t is defined }}{% endmacro %}EACHSPELL.{{ m() }}END",
+    ],
+)
+def test_a_trace_never_hides_what_a_loop_over_tools_reads(source):
+    filled_tools(source)
+
+
+def test_a_tool_that_is_printed_in_part_is_left_to_the_rules():
+    assert filled_tools("EACH{{ f.name }} {{ f.description }}.END") == 9 / 16
+
+
 @pytest.mark.parametrize(
     "expression",
     [

@@ -1,10 +1,11 @@
 """Each row rule finds its own example on every path through the checker, and under every command that applies it."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
-from support import chat, chats, cli, with_model, write_jsonl
+from support import chat, chats, cli, with_model, words, write_jsonl
 
 from mlx_dataprep import check, freeze
 from mlx_dataprep.commands.check import check_data, resolve_arguments, resolve_data
@@ -13,6 +14,7 @@ from mlx_dataprep.commands.split import split_sources
 from mlx_dataprep.fastpath import encoders
 from mlx_dataprep.findings import Fault
 from mlx_dataprep.judging.policy import READING_RULES
+from mlx_dataprep.model.engine import THINK_TAG
 from mlx_dataprep.progress import SILENT
 from mlx_dataprep.rules import registry
 from mlx_dataprep.rules.registry import Level, Reads, rule, rules
@@ -81,6 +83,59 @@ def test_every_engine_finds_the_example(each, engine, model_for):
     expected = faulty if engine or not each.needs_model else set()
     assert lines_of(report.findings, each.name) & faulty == expected
     assert each.reads is Reads.TEMPLATE or lines_of(report.findings, each.name) <= faulty
+
+
+def twin(value, number, key=None):
+    """A row of the same shape with other words: the same keys, roles, tags and spacing around its texts."""
+    if isinstance(value, dict):
+        return {name: twin(item, number, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [twin(item, number, key) for item in value]
+    if not isinstance(value, str) or key in ("role", "type", "name", "id", "tool_call_id", "required", "arguments"):
+        return value
+    runs = re.split(f"({THINK_TAG})", value)
+    runs[::2] = [run.replace(run.strip(), f"{words(3, number)} {number}.", bool(run.strip())) for run in runs[::2]]
+    return "".join(runs)
+
+
+def disagreements(group, model):
+    """The rules that the fast engine applies otherwise than the reference, on their examples among sound twins."""
+    rows = [twin(each.example, n) if n % 3 or n < 12 else each.example for each in group for n in range(30)]
+    data, settings = write_jsonl(Path("train.jsonl"), rows), group[0].example_settings | {"max_findings": len(rows)}
+    fast, reference = (
+        {(each.rule, each.line, each.message) for each in check_with(engine, model, data, **settings).findings}
+        for engine in ("fastokens", "reference")
+    )
+    assert {each.name for each in group} <= {name for name, _, _ in reference}
+    return {name for name, _, _ in fast ^ reference}
+
+
+def by_conditions(wanted):
+    """Groups of the rules whose examples need the same model and settings."""
+    groups = {}
+    for each in wanted:
+        groups.setdefault(repr((MODELS.get(each.name), each.example_settings)), []).append(each)
+    return list(groups.values())
+
+
+@pytest.mark.parametrize(
+    "group", by_conditions(each for each in ROW_RULES if isinstance(each.example, dict)), ids=lambda each: each[0].name
+)
+def test_each_rule_reads_no_more_than_it_declares(group, model_for):
+    """A fast path shares verdicts between rows of one shape, as far as a rule's `Reads` allows."""
+    assert not disagreements(group, model_for(group[0]))
+
+
+@pytest.mark.usefixtures("scratch_registry")
+@pytest.mark.parametrize("reads", [Reads.STRUCTURE, Reads.TEMPLATE])
+def test_a_rule_that_reads_words_undeclared_is_caught(model, reads):
+    @rule(reads, Level.WARNING, harm="None.", hint="None.", example=chat("What is it?", "A teapot."))
+    def mentions_teapot(row):
+        """An answer that mentions a teapot."""
+        if "teapot" in row.example.messages[-1]["content"]:
+            yield Fault("mentions-teapot", "The answer mentions a teapot.")
+
+    assert disagreements([rules()["mentions-teapot"]], model) == {"mentions-teapot"}
 
 
 @pytest.mark.parametrize("with_a_model", [False, True])
