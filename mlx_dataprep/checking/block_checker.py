@@ -5,7 +5,7 @@ import random
 from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, compress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -78,6 +78,9 @@ class BlockChecker:
         if self._parser and job is block:
             chats = self._parser.parse(data, lines, sampled)
             measures = self._measurer.measure_chats(chats, self._with_max_id) if self._measurer else []
+            for index, faults in compress(enumerate(chats.faults), chats.faults):
+                if result := measures[index]:
+                    measures[index] = result._replace(faults=[*faults, *result.faults])
             if self._settings.fix or self._settings.overflow in _CUTTING:
                 measures = [each if each and self._needs_no_change(each) else None for each in measures]
             chats = chats.where(measures)

@@ -12,9 +12,9 @@ from typing import Any
 import msgspec
 from xxhash import xxh3_128_digest
 
-from mlx_dataprep.model.engine import Batch, any_of
+from mlx_dataprep.model.engine import Encoded, any_of
 
-Encoder = Callable[[list[str]], Batch]
+Encoder = Callable[[list[str]], Encoded]
 _PARTS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _BUILT_AHEAD: dict[bytes, tuple[Any, re.Pattern[str] | None]] = {}
 
@@ -59,14 +59,14 @@ def _fastokens(path: Path) -> Encoder:
     tokenizer, unprefixed = built or _build_fastokens(source)
     slower = cache(lambda: _tokenizers(path))
 
-    def encode(texts: list[str]) -> Batch:
+    def encode(texts: list[str]) -> Encoded:
         given = [text if unprefixed.match(text) else f" {text}" for text in texts] if unprefixed else texts
         try:
             ids, bounds = tokenizer.encode_batch_flat(given)
         except ValueError:
             # fastokens refuses a byte that the vocabulary lacks. Only the texts with such a byte go to `tokenizers`.
-            return slower()(texts) if len(texts) == 1 else Batch.of(encode([text]).ids for text in texts)
-        return Batch(array("I", ids), array("Q", bounds).tolist())
+            return slower()(texts) if len(texts) == 1 else Encoded.of(encode([text]).ids for text in texts)
+        return Encoded(array("I", ids), array("Q", bounds).tolist())
 
     return encode
 
@@ -91,7 +91,7 @@ def _tokenizers(path: Path) -> Encoder:
     import tokenizers
 
     tokenizer = tokenizers.Tokenizer.from_file(str(path))
-    return lambda texts: Batch.of(each.ids for each in tokenizer.encode_batch_fast(texts, add_special_tokens=False))
+    return lambda texts: Encoded.of(each.ids for each in tokenizer.encode_batch_fast(texts, add_special_tokens=False))
 
 
 ENCODERS: dict[str, Callable[[Path], Encoder]] = {"fastokens": _fastokens, "tokenizers": _tokenizers}

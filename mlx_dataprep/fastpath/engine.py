@@ -13,7 +13,7 @@ from mlx_dataprep.errors import first_line
 from mlx_dataprep.fastpath.encoders import ENCODERS
 from mlx_dataprep.fastpath.shapes import Shaper
 from mlx_dataprep.fastpath.skeletons import Skeletons
-from mlx_dataprep.model.engine import Batch, RenderError, TokenizerInfo
+from mlx_dataprep.model.engine import Encoded, RenderError, TokenizerInfo
 from mlx_dataprep.model.jinja import ChatEnvironment, variables
 from mlx_dataprep.records import Message
 
@@ -88,11 +88,11 @@ class FastEngine:
     def encode(self, text: str) -> list[int]:
         return self._encode([text]).ids.tolist()
 
-    def encode_batch(self, texts: list[str], special: bool = False) -> Batch:
+    def encode_batch(self, texts: list[str], special: bool = False) -> Encoded:
         batch = self._encode(texts)
         if special and (self._spec.before or self._spec.after):
             before, after = array("I", self._spec.before), array("I", self._spec.after)
-            return Batch.of(before + batch.row(index) + after for index in range(len(texts)))
+            return Encoded.of(before + batch.row(index) + after for index in range(len(texts)))
         return batch
 
     def decode(self, ids: Sequence[int]) -> str:

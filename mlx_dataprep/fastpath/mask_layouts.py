@@ -12,7 +12,7 @@ from mlx_dataprep.fastpath.engine import FastEngine
 from mlx_dataprep.fastpath.placeholders import PLACEHOLDER, number_of
 from mlx_dataprep.fastpath.shapes import Shape, build_row, sample_tool, tool_count
 from mlx_dataprep.fastpath.skeletons import Filler, Skeleton
-from mlx_dataprep.model.engine import Batch, RenderError
+from mlx_dataprep.model.engine import Encoded, RenderError
 from mlx_dataprep.model.exact_mask import Masked, turns
 from mlx_dataprep.model.locate import function_of
 from mlx_dataprep.model.rendering import Rendering
@@ -32,7 +32,7 @@ class Place(NamedTuple):
     part: int
     before: "array[int]"
 
-    def token(self, batch: Batch, at: int) -> int:
+    def token(self, batch: Encoded, at: int) -> int:
         """How many tokens lie wholly before the place, in the row whose first part is text number `at`."""
         ids, bounds = batch
         start = bounds[at + self.part]
@@ -50,7 +50,7 @@ class StockLayout:
     is_masked: bool
     is_prefix: bool
 
-    def read(self, batch: Batch, at: int) -> Reading:
+    def read(self, batch: Encoded, at: int) -> Reading:
         """Read the row whose first part is text number `at` of the batch."""
         ids, bounds = batch
         start, cut, end = bounds[at : at + 3]
@@ -73,7 +73,7 @@ class ExactLayout:
     spans: list[tuple[Place, int]]  # where each trained turn starts, and its stop token's part
     trains_all: bool
 
-    def read(self, batch: Batch, at: int) -> Reading:
+    def read(self, batch: Encoded, at: int) -> Reading:
         """Read the row whose first part is text number `at` of the batch."""
         ids, bounds = batch
         first, last = bounds[at], bounds[at + len(self.filler.formats)]

@@ -169,9 +169,8 @@ class Shaper:
             return _VALUE
         parts: list[Any] = [_OBJECT]
         for name, value in arguments.items():
-            if type(value) is str and value and value.strip() is value and not self.has_markup(value):
-                texts.append(value)
-                parts += name, _TEXT
+            if type(value) is str and value and not self.has_markup(value):
+                parts += name, self._prose(value, texts)
             elif len(constant := marshal.dumps(value, 2)) <= _LONGEST_CONSTANT:
                 parts += name, constant
             else:

@@ -1,7 +1,7 @@
-"""Parses the common row quickly: a chat of nothing but roles and texts, in which no rule finds anything.
+"""Parses the common row quickly: a chat of nothing but roles and texts, with nothing wrong in its structure.
 
 It knows no rule. STRUCTURE rules run once for each sequence of roles, since nothing else that they read can differ.
-TEXT rules run on every row. A line with a fault, or with anything more in it, is left to `checking.parsed_row`.
+TEXT rules run on every row. A line with another fault, or with anything more in it, is left to `checking.parsed_row`.
 """
 
 from array import array
@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from xxhash import xxh3_64_digest, xxh3_128_digest
 
+from mlx_dataprep.findings import Fault
 from mlx_dataprep.judging.row_figures import answer_keys
 from mlx_dataprep.judging.row_rules import RowRules, reads_tokens
 from mlx_dataprep.records import NO_GROUP, Example, Kind
@@ -41,6 +42,7 @@ class SimpleChats(NamedTuple):
     roles: list[tuple[str, ...]]
     texts: list[tuple[str, ...]]
     canonical: list[bytes]
+    faults: list[Sequence[Fault]]  # of the TEXT rules
 
     def where(self, keep: Iterable[object]) -> "SimpleChats":
         flags = list(keep)
@@ -86,7 +88,7 @@ class SimpleChatParser:
 
     def parse(self, data: bytes, lines: list[bytes], leave: Container[int]) -> SimpleChats:
         """`lines` are those of `data`, without their ends. The ones numbered in `leave` are not taken."""
-        chats = SimpleChats(self._key, [], [], [], [])
+        chats = SimpleChats(self._key, [], [], [], [], [])
         if not (decode := self._decode):
             return chats
         encode, longest = msgspec.json.Encoder().encode, self._settings.longest_line
@@ -95,7 +97,7 @@ class SimpleChatParser:
         roles: tuple[str, ...]
         texts: tuple[str, ...]
         has_text: object
-        _, numbers, all_roles, all_texts, rows = chats
+        _, numbers, all_roles, all_texts, rows, all_faults = chats
         for number, line in enumerate(lines):
             if len(line) > longest or number in leave or (has_returns and b"\r" in line):
                 continue
@@ -115,10 +117,14 @@ class SimpleChatParser:
             # No JSON is shorter than msgspec's, so a line that is hardly longer has no room for a repeated key.
             if len(line) - len(row := encode(turns)) >= room and may_repeat_key(line, row, 1):
                 continue
-            if (found := candidates(texts)) and (
-                reads_tokens(found) or self._rules.text(_example(self._key, roles, texts), found)
-            ):
-                continue
+            faults: Sequence[Fault] = ()
+            if found := candidates(texts):
+                if reads_tokens(found):
+                    continue
+                faults = self._rules.text(_example(self._key, roles, texts), found)
+                if faults and not self._rules.engine:  # they are handed on with the row's measure
+                    continue
+            all_faults.append(faults)
             numbers.append(number)
             all_roles.append(roles)
             all_texts.append(texts)

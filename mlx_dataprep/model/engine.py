@@ -85,14 +85,14 @@ class TokenizerInfo:
         return self.date_format and datetime.now().strftime(self.date_format)
 
 
-class Batch(NamedTuple):
+class Encoded(NamedTuple):
     """The ids of many texts: text `n` is `ids[bounds[n]:bounds[n + 1]]`."""
 
     ids: "array[int]"
     bounds: Sequence[int]
 
     @classmethod
-    def of(cls, rows: Iterable[Iterable[int]]) -> "Batch":
+    def of(cls, rows: Iterable[Iterable[int]]) -> "Encoded":
         ids, bounds = array("I"), [0]
         for row in rows:
             ids.extend(row)
@@ -101,6 +101,9 @@ class Batch(NamedTuple):
 
     def row(self, index: int) -> "array[int]":
         return self.ids[self.bounds[index] : self.bounds[index + 1]]
+
+
+Batch = Encoded  # until exports/encoding.py has moved
 
 
 @dataclass(frozen=True)
@@ -132,7 +135,7 @@ class Engine(Protocol):
     def encode(self, text: str) -> list[int]:
         """Ids, with no start or end token added."""
 
-    def encode_batch(self, texts: list[str], special: bool = False) -> Batch:
+    def encode_batch(self, texts: list[str], special: bool = False) -> Encoded:
         """With `special`, the tokenizer adds the start and end tokens that it adds by default."""
 
     def decode(self, ids: Sequence[int]) -> str:

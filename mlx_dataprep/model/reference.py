@@ -13,7 +13,7 @@ from typing import Any
 from mlx_dataprep.errors import ModelError, UsageError, first_line
 from mlx_dataprep.model.alphabet import lossy_pattern
 from mlx_dataprep.model.chat_template import TemplateMarkup, use_template
-from mlx_dataprep.model.engine import REFERENCE, Batch, RenderError, TokenizerInfo
+from mlx_dataprep.model.engine import REFERENCE, Encoded, RenderError, TokenizerInfo
 from mlx_dataprep.model.files import ModelFiles
 from mlx_dataprep.model.jinja import date_format, needles, variable_names
 from mlx_dataprep.records import Message
@@ -120,8 +120,8 @@ class ReferenceEngine:
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
-    def encode_batch(self, texts: list[str], special: bool = False) -> Batch:
-        return Batch.of(map(self.tokenizer.encode if special else self.encode, texts))
+    def encode_batch(self, texts: list[str], special: bool = False) -> Encoded:
+        return Encoded.of(map(self.tokenizer.encode if special else self.encode, texts))
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)

@@ -30,7 +30,10 @@ class Row:
     @property
     def conversations(self) -> list[list[Message]]:
         """One conversation, two for a preference pair, and none for a text row."""
-        return [messages for messages in (self.example.messages, self.example.rejected) if messages]
+        example = self.example
+        if example.rejected:
+            return [example.messages, example.rejected]
+        return [example.messages] if example.messages else []
 
 
 def texts_of(value: Any, found: list[str] | None = None) -> list[str]:

@@ -13,7 +13,7 @@ from mlx_dataprep.commands.check import check_data, resolve_data
 from mlx_dataprep.fastpath import encoders
 from mlx_dataprep.fastpath.engine import FastEngine
 from mlx_dataprep.fastpath.spot_checks import awkward_text
-from mlx_dataprep.model.engine import Batch
+from mlx_dataprep.model.engine import Encoded
 from mlx_dataprep.settings.merge import load_settings
 
 pytestmark = pytest.mark.parity
@@ -105,9 +105,7 @@ def test_agent_rows_do_not_depend_on_the_engine(model_with, template, mask):
 
 
 @pytest.mark.parametrize("mask", [{"mask_prompt": True}, {"train_on": "assistant"}])
-@pytest.mark.parametrize(
-    "template", ["encodes-arguments", ONE_BY_ONE, SPELLS_TOOLS], ids=["JSON", "values", "tools"]
-)
+@pytest.mark.parametrize("template", ["encodes-arguments", ONE_BY_ONE, SPELLS_TOOLS], ids=["JSON", "values", "tools"])
 def test_agent_rows_of_one_shape_share_a_rendering(model_with, monkeypatch, template, mask):
     calls = [calling({"port": words(3, n) + str(n)}) for n in range(100)]
     thoughts = [chat(f"Question {n}?", f"<think>\n{words(9, n)}\n</think>\n\nYes.") for n in range(100)]
@@ -154,7 +152,7 @@ def test_a_sentencepiece_tokenizer_whose_role_tokens_swallow_newlines():
 def test_an_engine_that_disagrees_is_replaced(model, monkeypatch, trigger, where):
     def faulty(path):
         encode = encoders.ENCODERS["tokenizers"](path)
-        return lambda texts: Batch.of(encode([text.replace(trigger, "")]).ids for text in texts)
+        return lambda texts: Encoded.of(encode([text.replace(trigger, "")]).ids for text in texts)
 
     monkeypatch.setitem(encoders.ENCODERS, "fastokens", faulty)
     data = write_data(Path("data"), train=[chat(f"yarrow {n}", "b") for n in range(50)])
