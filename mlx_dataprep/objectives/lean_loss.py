@@ -15,7 +15,6 @@ from mlx.utils import tree_unflatten
 from numpy.typing import NDArray
 
 from mlx_dataprep.objectives.head import Head
-from mlx_dataprep.objectives.head import NoSeparateHead as NoSeparateHead
 
 CHUNK = 64  # positions whose logits exist at one time
 
@@ -136,14 +135,7 @@ def _with_gradient_of(carrier: Any, value: Any) -> Any:
     return mx.stop_gradient(value) + (carrier - mx.stop_gradient(carrier))
 
 
-# The three functions below serve callers that have not moved to Objective yet.
-
-
-def loss(model: Any, tokens: Any, positions: Any) -> tuple[Any, Any]:
-    from mlx_dataprep.objectives.batch import Batch
-    from mlx_dataprep.objectives.forward import mean_loss
-
-    return mean_loss(model, Batch(tokens, None, positions, index=positions))
+# The functions below serve callers that have not moved to Objective yet.
 
 
 def token_losses(model: Any, tokens: Any, positions: Any) -> Any:

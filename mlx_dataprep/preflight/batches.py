@@ -7,7 +7,6 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from mlx_dataprep.objectives.shapes import BatchShape
-from mlx_dataprep.preflight.layout import PAD_TO as PAD_TO
 from mlx_dataprep.preflight.layout import Batching as Batching
 from mlx_dataprep.preflight.layout import BatchLayout, lay_out
 from mlx_dataprep.preflight.layout import trainer_order as trainer_order

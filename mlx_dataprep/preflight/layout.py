@@ -229,6 +229,3 @@ def _is_worth_sharing(start: int, lengths: Counts, budget: int, sides: int) -> b
     own = sides * max(float(lengths.mean()) - start, 1)
     rows = min(len(lengths), max((budget - start) // own, 1))
     return start + rows * own <= WORTH_SHARING * rows * (sides * start + own)
-
-
-Layout = BatchLayout  # until the plan has moved to the new name

@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from mlx_dataprep.frozen.sequences import Sequences
 from mlx_dataprep.objectives.batch import Batch, RowScores, make_batch
-from mlx_dataprep.objectives.forward import log_probs, mean_loss
+from mlx_dataprep.objectives.forward import log_probs
 from mlx_dataprep.objectives.objective import Objective
-from mlx_dataprep.objectives.shapes import CheaperSteps
 from mlx_dataprep.preflight.layout import Batching, BatchLayout, lay_out
 from mlx_dataprep.preflight.row_sizes import ReadRow, RowSizes, two_sided_sizes, with_previous_answers
 from mlx_dataprep.preflight.scoring import scoring_batching
@@ -23,9 +22,6 @@ from mlx_dataprep.preflight.token_batches import EMPTY
 
 class Batcher:
     """The batches of one split under an exact mask. Its length is the number of steps in a pass."""
-
-    def __new__(cls, *arguments: Any, **named: Any) -> Any:
-        return _OlderBatcher(*arguments, **named) if "lean" in named else super().__new__(cls)
 
     def __init__(self, rows: Sequences, objective: Objective, batching: Batching, seed: int = 0) -> None:
         self._objective, self._batching, self._seed = objective, batching, seed
@@ -150,35 +146,3 @@ class StockBatcher:
         size, limit = self._batching.batch_size, self._batching.max_seq_length
         for tokens, spans in iterate_batches(self._dataset, size, limit, loop=loop, comm_group=mx.distributed.init()):
             yield Batch(tokens, spans)
-
-
-# What follows serves the loop until it has moved to Objective.
-
-
-class TokenRows:
-    def __init__(self, folder: Any, split: str, rows: Any = None) -> None:
-        self.folder, self.split, self.rows = folder, split, rows
-
-    def __len__(self) -> int:
-        return len(Sequences.open(self.folder, self.split) if self.rows is None else self.rows)
-
-
-def loss(model: Any, tokens: Any, trained: Any) -> Any:
-    return mean_loss(model, Batch(tokens, trained))
-
-
-class _OlderBatcher:
-    def __init__(self, rows: TokenRows, job: Any, lean: bool) -> None:
-        size, limit = job.trainer.batch_size, job.trainer.max_seq_length
-        opened = Sequences.open(rows.folder, rows.split, limit)
-        batching = Batching(size, limit, job.batch_tokens, job.ranks, CheaperSteps(lean))
-        self._own = Batcher(
-            opened if rows.rows is None else opened.take(rows.rows), Objective(), batching, job.trainer.seed
-        )
-
-    def __len__(self) -> int:
-        return len(self._own)
-
-    def __call__(self, *, loop: bool, comm_group: Any) -> Any:
-        for batch in (self._own.training if loop else self._own.one_pass)(comm_group.rank() if comm_group else 0):
-            yield batch.tokens, batch.trained if batch.positions is None else batch.positions
