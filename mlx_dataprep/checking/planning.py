@@ -58,9 +58,6 @@ class RunPlan:
         """The run without these fields of CheaperSteps, or "chunked_recurrence". Under --fit it is fitted again."""
         return _run_plan(self.preflight.without(steps), []) if self.preflight else self
 
-    def with_full_loss(self) -> "RunPlan":
-        return self.without(["lean"])
-
 
 def plan_run(
     resolved: ResolvedData, table: RowTable, selection: Selection, cache: Cache, *, launching: bool

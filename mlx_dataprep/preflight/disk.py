@@ -41,6 +41,7 @@ def disk_faults(work: Workload, *, frozen_bytes: int, launching: bool) -> Iterat
     adapter, adapter_bytes = Path(trainer.adapter_path), work.blueprint.trainable_bytes
     done = max(checkpoints(adapter), default=0) if options.resume else 0
     copies = max(trainer.iters - done, 0) // trainer.save_every + 1 + bool(options.keep_best or options.early_stop)
+    copies *= 2 if options.sweep else 1  # its candidates together take up to two runs
     gradients = work.ranks * adapter_bytes if trainer.grad_accumulation_steps > 1 else 0
     # The old state is kept until the new one is whole. A resumed run has the old one on disk already.
     state_bytes = (1 if done else 2) * (work.blueprint.optimizer_bytes + gradients) if trainer.trains else 0

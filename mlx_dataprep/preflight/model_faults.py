@@ -3,7 +3,9 @@
 import glob
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from mlx_dataprep.errors import closest, first_line, program
 from mlx_dataprep.findings import Fault, Remedy, plural, quoted
@@ -34,7 +36,7 @@ def model_faults(work: Workload, *, launching: bool) -> list[Fault]:
         unmatched = located(settings, "lora_parameters", _key_faults(blueprint, tuning))
         faults += unmatched or located(settings, "fine_tune_type", _kind_faults(blueprint, tuning))
         faults += located(settings, "optimizer_config", _nan_faults(blueprint, tuning))
-        faults += located(settings, "resume_adapter_file", _resume_faults(settings, blueprint))
+        faults += located(settings, "resume_adapter_file", _resume_faults(work))
     else:
         faults += located(settings, "adapter_path", _tested_adapter_faults(work))
     if settings.options.loss == "lean" and (reason := work.refusals.get("lean")):
@@ -162,21 +164,48 @@ def _tested_adapter_faults(work: Workload) -> Iterator[Fault]:
                 return
 
 
-def _resume_faults(settings: Settings, blueprint: Blueprint) -> Iterator[Fault]:
+def _resume_faults(work: Workload) -> Iterator[Fault]:
     """Check resume_adapter_file. mlx-lm loads whatever matches by name, of any shape, and ignores the rest."""
-    name = settings.trainer.resume_adapter_file
+    name, blueprint = work.settings.trainer.resume_adapter_file, work.blueprint
     if not (name and name.endswith(".safetensors") and Path(name).is_file() and blueprint.trainable):
         return
     if problem := damage(Path(name)):
         yield Fault("invalid-setting", f"{name} {problem}.", "Resume from another checkpoint.")
         return
     tensors = tensor_headers(Path(name)) or {}
-    hint = "Use the model, fine_tune_type, num_layers and lora_parameters of the adapter_config.json beside it."
     shared = [key for key in tensors if key in blueprint.trainable]
+    trained_with = _other_tuning(Path(name).with_name(ADAPTER_CONFIG), work)
     if odd := next((key for key in shared if tensors[key].shape != blueprint.trainable[key]), None):
         message = f"{odd} has shape {tensors[odd].shape} in {name}, but {blueprint.trainable[odd]} in this run."
-        yield Fault("invalid-setting", message, hint)
+        fault = Fault("invalid-setting", message)
     elif len(shared) < len(tensors):
         adapters = any(key.endswith(".lora_a") for key in tensors)
         message = f"This run does not tune {len(tensors) - len(shared):,} of the {len(tensors):,} tensors in {name}."
-        yield Fault("invalid-setting", message, hint, soft=bool(shared) or not adapters)
+        fault = Fault("invalid-setting", message, soft=bool(shared) or not adapters)
+    elif scale := trained_with.get("lora_scale"):
+        trained_with = {"lora_scale": scale}
+        message = f"{name} was trained with a LoRA scale of {scale:g}, so this run would start from another model."
+        fault = Fault("invalid-setting", message, soft=True)
+    else:
+        return
+    if work.objective.needs_reference:  # its reference would be a model that nobody trained
+        fault = fault._replace(soft=False)
+    if trained_with:
+        yield fault.offering(Remedy.safe(**trained_with), hint="Use {} and the model that it was trained on.")
+    else:
+        hint = f"Use the model, fine_tune_type, num_layers and lora_parameters of the {ADAPTER_CONFIG} beside it."
+        yield fault._replace(hint=hint)
+
+
+def _other_tuning(path: Path, work: Workload) -> dict[str, Any]:
+    """The settings in an adapter's config that differ from this run's. Empty if it cannot be read."""
+    tuning, found = work.tuning, []
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
+        config = json.loads(path.read_bytes())
+        found.append(("num_layers", int(config["num_layers"]), tuning.num_layers))
+        if (kind := config.get("fine_tune_type", "lora")) in ("lora", "dora", "full"):
+            found.append(("fine_tune_type", kind, tuning.kind))
+        if kind != "full":
+            found.append(("rank", int(config["lora_parameters"]["rank"]), tuning.lora["rank"]))
+            found.append(("lora_scale", float(config["lora_parameters"]["scale"]), tuning.lora["scale"]))
+    return {name: theirs for name, theirs, ours in found if theirs != ours}

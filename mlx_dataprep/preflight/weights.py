@@ -8,15 +8,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import NamedTuple
 
 from mlx_dataprep.model.files import WEIGHT_FILES, ModelFiles, has_weights
+from mlx_dataprep.model.tensor_files import StoredTensor, stored_tensors
 from mlx_dataprep.storage.atomic import is_litter
 
 ADAPTER = "adapters.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 _FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_MAX_HEADER_BYTES = 100 * 2**20
 
 
 @dataclass(frozen=True)
@@ -33,22 +32,10 @@ class Stored:
         return frozenset(name.removesuffix(".scales") for name in self.names if name.endswith(".scales"))
 
 
-class Tensor(NamedTuple):
-    dtype: str
-    shape: list[int]
-    end: int  # the offset in the file at which its data ends
-
-
-def tensor_headers(path: Path) -> dict[str, Tensor] | None:
+def tensor_headers(path: Path) -> dict[str, StoredTensor] | None:
     """Read a safetensors file's header. None if the file has none."""
-    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError), path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        if length <= _MAX_HEADER_BYTES:
-            return {
-                name: Tensor(entry["dtype"], entry["shape"], 8 + length + entry["data_offsets"][1])
-                for name, entry in json.loads(file.read(length)).items()
-                if name != "__metadata__"
-            }
+    with suppress(OSError), path.open("rb") as stream:
+        return stored_tensors(stream)
     return None
 
 
@@ -87,7 +74,7 @@ def stored_weights(model: ModelFiles) -> Stored:
         files = weight_files(model.folder)
         tensors = {name: tensor for path in files for name, tensor in (tensor_headers(path) or {}).items()}
         elements: Counter[str] = Counter()
-        for dtype, shape, _ in tensors.values():
+        for dtype, shape, *_ in tensors.values():
             if dtype in _FLOATS:
                 elements[_FLOATS[dtype]] += prod(shape)
         if elements:

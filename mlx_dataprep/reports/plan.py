@@ -27,7 +27,7 @@ def plan_lines(plan: Plan) -> list[str]:
     if plan.recurrence == "chunks":
         lines.append(("Layers", "gated-delta layers run in chunks"))
     elif plan.recurrence:
-        lines.append(("Layers", "gated-delta layers run token by token; under --train-on, chunks need far less memory"))
+        lines.append(("Layers", "gated-delta layers run token by token, not in chunks (the default under --train-on)"))
     if plan.loss == "lean":
         lines.append(("Loss", "lean: logits only for the trained tokens"))
     elif plan.loss_reason:

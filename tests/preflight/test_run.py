@@ -180,6 +180,19 @@ def test_resumed_weights_must_fit_the_run(layers, rank, expected):
     assert verdicts(run(num_layers=1, resume_adapter_file="old.safetensors")) == expected
 
 
+@pytest.mark.parametrize(
+    ("saved", "changes", "soft"),
+    [({"scale": 10}, {"lora_scale": 10}, True), ({"rank": 4, "scale": 10}, {"rank": 4, "lora_scale": 10}, False)],
+)
+def test_resumed_weights_need_the_rank_and_scale_that_they_were_trained_with(saved, changes, soft):
+    lora = {"rank": 8, "scale": 20} | saved
+    Path("adapter_config.json").write_text(json.dumps({"num_layers": 2, "lora_parameters": lora}))
+    mx.save_safetensors("old", {"model.layers.1.mlp.up_proj.lora_a": mx.zeros((64, lora["rank"]))})
+    (fault,) = run(resume_adapter_file="old.safetensors").faults
+    assert (fault.remedies[0].changes, fault.soft) == (changes, soft)
+    assert run(resume_adapter_file="old.safetensors", **changes).faults == []
+
+
 def test_needs_on_one_disk_add_up():
     most = int(shutil.disk_usage(".").free * 0.6)
     assert run(frozen_bytes=most).faults == []
