@@ -1,161 +1,199 @@
-"""The `eval` job: compare an adapter, and a model fused from it, with the base model on held-out rows."""
+"""The `eval` job: decide whether an adapter is better than its base model, on rows that it was not trained on."""
 
 import os
-from collections.abc import Iterator
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from mlx_dataprep.commands.check import AnyPath
-from mlx_dataprep.commands.eval_inputs import AdapterRun, find_base_model, find_copy, open_rows, open_run
-from mlx_dataprep.errors import ModelError, SourceError, UsageError
-from mlx_dataprep.evaluation import verdict
-from mlx_dataprep.evaluation.held_out import HeldOut
-from mlx_dataprep.evaluation.results import Evaluation, Measured, Sample, Scores, worst_rows
-from mlx_dataprep.evaluation.samples import Prompt, choose_prompts
-from mlx_dataprep.findings import plural
-from mlx_dataprep.model.files import ModelFiles, fetch_weights, resolve_model
-from mlx_dataprep.model.reference import ReferenceEngine
-from mlx_dataprep.progress import SILENT, Progress
+from mlx_dataprep.commands.eval_inputs import OpenedRun, checked_rows, open_rows
+from mlx_dataprep.commands.eval_rows import SettledRows, settle_rows
+from mlx_dataprep.commands.outputs import refuse_overwrite
+from mlx_dataprep.errors import UsageError
+from mlx_dataprep.evaluation import cautions
+from mlx_dataprep.evaluation.answer_files import Replies, read_answers, write_answers
+from mlx_dataprep.evaluation.assessment import Assessment
+from mlx_dataprep.evaluation.endpoint import Endpoint
+from mlx_dataprep.evaluation.fused import FusedCheck, find_fused
+from mlx_dataprep.evaluation.held_out import is_good, spread
+from mlx_dataprep.evaluation.ranking import rank
+from mlx_dataprep.evaluation.request import EvalRequest
+from mlx_dataprep.evaluation.requirements import Requirement
+from mlx_dataprep.evaluation.results import Evaluation
+from mlx_dataprep.evaluation.scorers import Scorer, scorers_of
+from mlx_dataprep.evaluation.side_effects import BUILT_IN
+from mlx_dataprep.evaluation.statistics import LEVEL
+from mlx_dataprep.evaluation.summary import adapter_hashes, write_summary
+from mlx_dataprep.evaluation.tasks import Task
+from mlx_dataprep.evaluation.user_scorers import load_function, user_scorer
+from mlx_dataprep.preflight.machine import Budget, find_budget, stated_budget
+from mlx_dataprep.progress import SILENT, Progress, ProgressCallback, reporting_to
+from mlx_dataprep.records import Example
 from mlx_dataprep.runs.folder import losses
-from mlx_dataprep.settings.merge import Settings, load_settings
-from mlx_dataprep.training.commands import program
+from mlx_dataprep.settings.fields import Role
+from mlx_dataprep.settings.merge import Settings, flag_name, load_settings, names_with
+from mlx_dataprep.storage.cache import Cache
 
-_ARCHITECTURE = ("model_type", "hidden_size", "num_hidden_layers")
+_GENERAL_ROWS = 200
+OwnScorer = str | Callable[..., Any]
 
 
 def evaluate(
-    adapter: AnyPath,
+    adapter: AnyPath | Sequence[AnyPath] = "adapters",
     data: AnyPath | None = None,
     *,
-    fused: AnyPath | None = None,
-    samples: int = 20,
-    max_tokens: int = 256,
+    task: Task | Literal["auto"] = "auto",
+    samples: int | Literal["all"] | None = None,
+    max_tokens: int | None = None,
+    require: str | Sequence[str] = (),
+    scorer: OwnScorer | Sequence[OwnScorer] = (),
+    progress: ProgressCallback | None = None,
     **settings: Any,
 ) -> Evaluation:
-    """Compare an adapter with its base model. A DataprepError means that the comparison could not be made."""
+    """Compare an adapter, or several, with the base model. Any other flag of `eval` is a keyword too.
+
+    A verdict other than "better" is a result; a DataprepError means that the comparison could not be made.
+    """
+    settings = {name: os.fspath(each) if isinstance(each, os.PathLike) else each for name, each in settings.items()}
+    own = {name: settings.pop(name) for name in settings.keys() & EvalRequest.__dataclass_fields__}
+    request = EvalRequest(
+        task,
+        samples,
+        max_tokens,
+        require=[require] if isinstance(require, str) else require,
+        scorer=[scorer] if isinstance(scorer, str) or callable(scorer) else scorer,
+        **{name: value for name, value in own.items() if value is not None},
+    )
+    adapters = [adapter] if isinstance(adapter, str | os.PathLike) else adapter
     given = load_settings(settings | {"data": data and os.fspath(data)})
-    return evaluate_run(os.fspath(adapter), given, (fused and os.fspath(fused)) or None, samples, max_tokens)
+    return evaluate_runs([os.fspath(each) for each in adapters], given, request, reporting_to(progress))
 
 
-def evaluate_run(
-    adapter: str, given: Settings, fused_path: str | None, samples: int, max_tokens: int, progress: Progress = SILENT
+def evaluate_runs(
+    adapters: list[str], given: Settings, request: EvalRequest, progress: Progress = SILENT
 ) -> Evaluation:
-    if samples < 0 or max_tokens < 1:
-        raise UsageError("--samples must be 0 or more, and --max-tokens 1 or more.")
-    run = open_run(Path(os.path.expanduser(adapter)), given)
-    notes, warnings = list(_run_notes(run)), []
-    copy = find_copy(run, progress)
-    model = find_base_model(run, copy, progress, notes)
-    fused = _find_fused(fused_path, model, progress) if fused_path is not None else None
+    _refuse_misuse(adapters, given, request)
+    demands = [Requirement.parse(text) for text in request.require]
+    functions = list(map(load_function, request.scorer))
+    budget = find_budget(given.options, Cache.open(given.options.cache), launching=True)
+    runs = [OpenedRun.of(adapter, given, progress) for adapter in adapters]
+    first, notes = runs[0], list[str]()
+    fused = _fused_check(first, request.fused, budget, progress) if request.fused else None
 
-    with open_rows(run, copy, model, progress, notes) as (held_out, data):
-        seen = held_out.count_also_in(copy.path / "train.jsonl") if copy and "train" in copy.manifest["splits"] else 0
-        if seen:
-            warnings.append(
-                f"The run trained on {seen:,} of these {plural(held_out.rows, 'row')}, which flatters the adapter. "
-                "Name rows that it has not seen with --data."
-            )
-        engine, prompts, measured = _measure(run, model, fused, held_out, samples, max_tokens, progress, warnings)
-        base, tuned = measured["base"], measured["adapter"]
-        scores = {name: Scores.of(each) for name, each in measured.items()}
-        failures = list(verdict.adapter_failures(scores["base"], scores["adapter"]))
-        warnings += verdict.generation_warnings("The adapter", prompts, tuned.generations, max_tokens)
-        if fused:
-            hint = verdict.fuse_hint(program("mlx_lm.fuse"), model, adapter, fused)
-            fused_failures, fused_warnings = verdict.fused_findings(scores, hint)
-            failures += fused_failures
-            warnings += fused_warnings
-            warnings += verdict.generation_warnings(
-                "The fused model", prompts, measured["fused"].generations, max_tokens
-            )
-        mask = held_out.settings.train_on or ("stock" if held_out.settings.mask_prompt else "none")
-        metrics = run.folder.metrics() if run.record and not run.folder.replacing else []
-        return Evaluation(
-            adapter_path=adapter,
-            model={"id": model.id, "revision": model.revision},
-            data=data | {"mask": mask, "rows": held_out.rows, "trained_tokens": int(base.counts.sum())},
-            base=scores["base"],
-            adapter=scores["adapter"],
-            fused=scores.get("fused"),
-            fused_path=fused_path,
-            rows_improved=int((tuned.sums < base.sums).sum()),
-            worst_rows=worst_rows(held_out, base, tuned),
-            max_tokens=max_tokens,
-            samples=list(_samples(held_out, engine, prompts, measured)),
-            failures=failures,
-            warnings=warnings,
-            notes=[*notes, *verdict.prompt_notes(prompts, max_tokens)],
-            curves={name: losses(metrics, name) for name in ("train_loss", "val_loss")},
-            saved_iteration=run.record.saved_iteration if run.record else None,
+    with open_rows(first.run, given, first.copy, first.model, progress, notes) as (held_out, described):
+        rows = settle_rows(runs, held_out, described, given, request, progress)
+        scorers = [*scorers_of(rows.task, rows.schema), *(user_scorer(each, rows.held_out.place) for each in functions)]
+        _validate_names(demands, scorers, rows, request)
+        general, elsewhere = _general_rows(first, given, request, progress), _elsewhere(first, rows, given, request)
+
+        from mlx_dataprep.commands.eval_models import Examiner
+
+        level = 1 - (1 - LEVEL) / len(runs)  # each run is one more chance for noise to pass
+        examiner = Examiner(
+            first, rows, given, request, scorers, general, elsewhere, fused, budget.size, level, progress
         )
+        ranked = []
+        for run in runs:
+            hashes, assessment = adapter_hashes(run.run.folder.path), examiner.assess(run)
+            result = _result(run, first, assessment, rows, request, notes)
+            if len(runs) == 1:
+                write_summary(run.run.folder.path, result, hashes)
+            unmet = [objection for demand in demands for objection in demand.objections(result)]
+            ranked.append(assessment.ranked(assessment.with_demands(result, unmet)))
+    result = ranked[0].result if len(ranked) == 1 else rank(ranked, rows.groups)
+    if request.save_answers:
+        write_answers(result.samples, Path(os.path.expanduser(request.save_answers)))
+    return result
 
 
-def _measure(
-    run: AdapterRun,
-    model: ModelFiles,
-    fused: ModelFiles | None,
-    held_out: HeldOut,
-    samples: int,
-    max_tokens: int,
-    progress: Progress,
-    warnings: list[str],
-) -> tuple[ReferenceEngine, list[Prompt], dict[str, Measured]]:
-    """Load the tokenizers, then measure one model after another."""
-    trust, arguments = run.given.trainer.trust_remote_code, run.settings.options.template_arguments
-    progress.start("Loading the tokenizer")
-    engine = ReferenceEngine(model, trust, arguments)
-    if not any(row.trained[1:].any() for row in held_out.token_rows(engine)):
-        raise SourceError("No held-out row has a trained token. Raise --max-seq-length, or name other --data.")
-    prompts = choose_prompts(held_out, engine, samples)
-
-    from mlx_dataprep.evaluation.scoring import Candidate, Scorer
-
-    # The adapter goes first, so that a damaged one fails before the long work.
-    candidates = {
-        "adapter": Candidate("the adapter", model.folder, engine, prompts, run.folder.path),
-        "base": Candidate("the base model", model.folder, engine, prompts),
-    }
-    if fused:
-        own = ReferenceEngine(fused, trust, arguments)
-        if own.tokenizer.get_vocab() != engine.tokenizer.get_vocab():
-            raise _another_model(fused, model, "vocabulary")
-        if own.info.template_sha256 != engine.info.template_sha256:
-            warnings.append(
-                f"{fused.id} has another chat template than the run's, so it will be served prompts that it was not "
-                f"trained on. Copy the tokenizer's files from {model.folder}."
-            )
-        candidates["fused"] = Candidate("the fused model", fused.folder, own, prompts)
-    scorer = Scorer(held_out, engine, max_tokens, trust, progress)
-    measured = {name: scorer.measure(candidate) for name, candidate in candidates.items()}
-    return engine, prompts, {name: measured[name] for name in ("base", "adapter", "fused") if name in measured}
+def refuse_output(path: str | Path, given: Settings, request: EvalRequest) -> None:
+    """Raise if writing `path` would change one of the evaluation's inputs."""
+    scorers = (each.rpartition(":")[0] for each in request.scorer if isinstance(each, str))
+    inputs = filter(None, [given.trainer.data, given.options.answer_schema, request.answers, request.general, *scorers])
+    refuse_overwrite(Path(os.path.expanduser(path)), map(os.path.expanduser, inputs), given, None)
 
 
-def _find_fused(path: str, model: ModelFiles, progress: Progress) -> ModelFiles:
-    if not os.path.isdir(os.path.expanduser(path)):
-        raise ModelError(f"There is no folder {path}. Give --fused the --save-path of mlx_lm.fuse.")
-    fused = resolve_model(path, None, progress)
-    if not any(fused.folder.glob("model*.safetensors")):
-        raise ModelError(f"{path} holds no model. Give --fused the --save-path of mlx_lm.fuse.")
-    fetch_weights(fused)
-    for key in _ARCHITECTURE:
-        if fused.config.get(key) != model.config.get(key):
-            raise _another_model(fused, model, key)
-    return fused
+def _refuse_misuse(adapters: list[str], given: Settings, request: EvalRequest) -> None:
+    if not adapters or len({os.path.realpath(os.path.expanduser(each)) for each in adapters}) < len(adapters):
+        raise UsageError("Name the folder of each run once.")
+    if len(adapters) > 1 and (name := next((name for name in ("fused", "endpoint") if getattr(request, name)), None)):
+        raise UsageError(f"--{name} is compared with one adapter. Name only that one.")
+    try:
+        stated_budget(given.options)
+    except ValueError as error:
+        raise UsageError(f"--{error.args[0]}: {' '.join(error.args[1:])}") from None
+    if request.save_answers:
+        refuse_output(request.save_answers, given, request)
 
 
-def _another_model(fused: ModelFiles, model: ModelFiles, what: str) -> ModelError:
-    return ModelError(f"{fused.id} was not fused from {model.id}: its {what} differs. Fuse again with that --model.")
+def _validate_names(demands: list[Requirement], scorers: list[Scorer], rows: SettledRows, request: EvalRequest) -> None:
+    names = [each.name for each in scorers]
+    names += ["macro_f1"] * (rows.task == "label") + ["reward_accuracy"] * rows.objective.is_preference
+    taken = [*names, *{each.name for each in scorers_of(None)}.difference(names[: -len(request.scorer) or None])]
+    if twice := next((each.name for each in scorers[::-1][: len(request.scorer)] if taken.count(each.name) > 1), None):
+        raise UsageError(f"There is a metric named {twice} already. Give the function of --scorer another name.")
+    others = {"fused": request.fused, "few_shot": request.few_shot, "given": request.answers or request.endpoint}
+    for demand in demands:
+        demand.validate(names, ["base", "adapter", *filter(others.get, others)])
 
 
-def _run_notes(run: AdapterRun) -> Iterator[str]:
-    if run.record and run.record.outcome != "finished":
-        yield "The run has not finished, so these are its last saved weights. See 'mlx-dataprep status'."
+def _fused_check(run: OpenedRun, path: str, budget: Budget, progress: Progress) -> FusedCheck:
+    """The hint names a new folder, since a shipped one is never written over."""
+    fused = find_fused(path, run.model, budget, progress)
+    command = ["mlx-dataprep", "ship", run.name, "--format", "mlx", "--out", f"{fused.folder.name}-again"]
+    return FusedCheck(fused, run.model, shlex.join(command))
 
 
-def _samples(
-    held_out: HeldOut, engine: ReferenceEngine, prompts: list[Prompt], measured: dict[str, Measured]
-) -> Iterator[Sample]:
-    for number, prompt in enumerate(prompts):
-        generations = {name: each.generations[number] for name, each in measured.items()}
-        text = engine.decode(prompt.ids)
-        yield Sample(*held_out.place(prompt.row), prompt.messages, text, prompt.reference, generations)
+def _general_rows(run: OpenedRun, given: Settings, request: EvalRequest, progress: Progress) -> list[Example] | None:
+    """The rows of --general, in any format that can be told by itself. The run's system prompt is not added."""
+    if not request.general:
+        return None
+    own = run.run.row_settings(given)
+    values = {name: own.value(name) for name in ("max_seq_length", "template_arg", "encoding")}
+    values |= {"train_on": "assistant", "type": "auto", "overflow": "truncate"}
+    settings = load_settings(values | {"trust_remote_code": given.trainer.trust_remote_code})
+    with checked_rows(request.general, settings, run.model, progress, []) as (rows, _):
+        some = rows if request.samples == "all" else rows.take(spread(rows.rows, _GENERAL_ROWS))
+        return list(filter(is_good, some.examples()))
+
+
+def _elsewhere(run: OpenedRun, rows: SettledRows, given: Settings, request: EvalRequest) -> Replies | Endpoint | None:
+    if request.answers:
+        return read_answers(request.answers, rows.lines_in_split, rows.held_out.lines.tolist(), rows.described["path"])
+    if request.endpoint:
+        arguments = run.run.row_settings(given).options.template_arguments
+        return Endpoint(request.endpoint, request.endpoint_model, request.endpoint_timeout, arguments)
+    return None
+
+
+def _result(
+    run: OpenedRun, first: OpenedRun, assessment: Assessment, rows: SettledRows, request: EvalRequest, notes: list[str]
+) -> Evaluation:
+    model, folder, record = {"id": run.model.id, "revision": run.model.revision}, run.run.folder, run.run.record
+    result = assessment.result(run.name, model, rows.described, request.general or BUILT_IN, request.general_tolerance)
+    metrics = folder.metrics() if record and not folder.replacing else []
+    on_answers = cautions.answer_notes(
+        assessment.sheets["adapter"], request.sample_count(rows.task, rows.held_out.rows)
+    )
+    return replace(
+        result,
+        warnings=[*rows.warnings, *result.warnings],
+        notes=[*run.notes, *notes, *_run_notes(run, first, rows), *on_answers],
+        given_source=request.answers or request.endpoint,
+        curves={name: losses(metrics, name) for name in ("train_loss", "val_loss")},
+        saved_iteration=record.saved_iteration if record else None,
+    )
+
+
+def _run_notes(run: OpenedRun, first: OpenedRun, rows: SettledRows) -> Iterator[str]:
+    record = run.run.record
+    if record and (record.keep_best or record.sweep) and rows.described["split"] == "valid":
+        yield "These rows also chose the weights, which flatters them. Hold out a test split with --test-size."
+    if rows.objective.is_preference and first.run.started_from:
+        yield f"The base is the model with the adapter that the run started from, {first.run.started_from[0].file}."
+    names = (*names_with(Role.ROWS), "train_on", "mask_prompt", "max_seq_length", "objective")
+    own, used = ({name: each.run.stored.get(name) or None for name in names} for each in (run, first))
+    if differing := [flag_name(name) for name in names if own[name] != used[name]]:
+        yield f"{run.name} was trained with another {', '.join(differing)}, and is measured with that of {first.name}."

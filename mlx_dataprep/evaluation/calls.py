@@ -34,9 +34,19 @@ def read_calls(text: str, tokenizer: Any, tools: list[Any] | None, reference: st
     """
     if tokenizer.has_tool_calling:
         return _parsed_by_mlx_lm(text, tokenizer, tools)
-    names = {str(function_of(tool).get("name")) for tool in tools or () if isinstance(tool, dict)}
+    names = _names(tools)
     calls, markup = _json_calls(text, names)
     return calls if markup >= _json_calls(reference, names)[1] else []
+
+
+def tries_to_call(text: str, tokenizer: Any, tools: list[Any] | None) -> bool:
+    """Whether a text has a call, even a malformed one where the template has a tag for calls."""
+    return bool(plain_calls(text, tools) or (tokenizer.has_tool_calling and tokenizer.tool_call_start in text))
+
+
+def plain_calls(text: str, tools: list[Any] | None) -> list[Call]:
+    """The calls that a text has as JSON, in any markup. Another model's answer need not follow this template."""
+    return _json_calls(text, _names(tools))[0]
 
 
 def judge_calls(calls: list[Call], expected: list[Call], tools: list[Any] | None) -> CallVerdict:
@@ -45,6 +55,30 @@ def judge_calls(calls: list[Call], expected: list[Call], tools: list[Any] | None
     if {call.name for call in calls} != {call.name for call in expected}:
         return "wrong-tool"
     return "invalid-arguments" if any(argument_fault(tools, *call) for call in calls) else "valid"
+
+
+def same_calls(calls: list[Call], expected: list[Call]) -> bool:
+    """Whether the names and the arguments' values are equal. Parallel calls may come in any order."""
+    left = list(expected)
+    for call in calls:
+        match = next((n for n, each in enumerate(left) if same_value(list(call), list(each))), None)
+        if match is None:
+            return False
+        del left[match]
+    return not left
+
+
+def same_value(one: Any, other: Any) -> bool:
+    """Equality of JSON values: 2 equals 2.0, but true does not equal 1 as it does in Python."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(same_value(value, other[key]) for key, value in one.items())
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(same_value, one, other))
+    return isinstance(one, bool) == isinstance(other, bool) and one == other
+
+
+def _names(tools: list[Any] | None) -> set[str]:
+    return {str(function_of(tool).get("name")) for tool in tools or () if isinstance(tool, dict)}
 
 
 def _parsed_by_mlx_lm(text: str, tokenizer: Any, tools: list[Any] | None) -> list[Call]:

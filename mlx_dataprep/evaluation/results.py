@@ -1,59 +1,91 @@
-"""The result of an evaluation, its verdict and its JSON."""
+"""The result of an evaluation, and its JSON."""
 
-import math
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
-from typing import NamedTuple
+from typing import Literal
 
-import numpy as np
-from numpy.typing import NDArray
-
-from mlx_dataprep.evaluation.held_out import HeldOut
-from mlx_dataprep.evaluation.samples import Generation
+from mlx_dataprep.display import Displayed
+from mlx_dataprep.evaluation.answers import StoredAnswer
+from mlx_dataprep.evaluation.grading import Confusion
+from mlx_dataprep.evaluation.statistics import Estimate
+from mlx_dataprep.evaluation.tasks import Task
 from mlx_dataprep.records import Json, Message
 
-_WORST_ROWS = 10
-
-
-class Measured(NamedTuple):
-    """What one model gave on the rows and prompts."""
-
-    sums: NDArray[np.float64]  # each row's loss, summed over its trained tokens
-    counts: NDArray[np.int64]
-    padding_sum: float  # the same for the padding tokens that the stock loss counts
-    padding_count: int
-    generations: list[Generation]
+Verdict = Literal["better", "not-proven", "worse", "broken"]
+MODELS = ("base", "few_shot", "adapter", "fused", "given")  # in the order in which they are shown
 
 
 @dataclass(frozen=True)
-class Scores:
-    """One model's figures. A rate is from 0 to 1, or None where no generation tests it."""
+class Gain:
+    """The fall in loss from the base model to the adapter, with its interval."""
 
-    loss: float | None  # None if it is NaN or infinite
-    loss_with_padding: float | None  # the stock mask's loss as mlx_lm.lora reports it; None under an exact mask
-    stop_rate: float | None
-    repeat_rate: float | None
-    exact_match: float | None
-    parsed_calls: float | None
-    right_tool: float | None
-    valid_calls: float | None
+    value: float | None
+    low: float | None
+    high: float | None
+    relative: float | None  # `value` as a share of the base model's loss
+    level: float  # of the interval: 0.95, and more where several runs each have a chance to pass
+    independent_rows: int  # related rows count as one
+    rows_needed: int | None = None  # about how many rows would settle whether there is a gain
 
-    @classmethod
-    def of(cls, measured: Measured) -> "Scores":
-        total, count, generations = float(measured.sums.sum()), int(measured.counts.sum()), measured.generations
-        calls = [each.call for each in generations if each.call]
-        return cls(
-            loss=_mean(total, count),
-            loss_with_padding=_mean(total + measured.padding_sum, count + measured.padding_count)
-            if measured.padding_count
-            else None,
-            stop_rate=_rate(each.stopped for each in generations),
-            repeat_rate=_rate(each.repeats for each in generations),
-            exact_match=_rate(each.exact_match for each in generations),
-            parsed_calls=_rate(call != "unparsed" for call in calls),
-            right_tool=_rate(call in ("invalid-arguments", "valid") for call in calls),
-            valid_calls=_rate(call == "valid" for call in calls),
-        )
+
+@dataclass(frozen=True)
+class ModelScores:
+    """One model's figures. A rate is from 0 to 1, or None where no answer tests it."""
+
+    loss: float | None = None  # None if it is NaN or infinite, and for a model that only gave answers
+    loss_with_padding: float | None = None  # the stock mask's loss as mlx_lm.lora reports it
+    stop_rate: float | None = None
+    repeat_rate: float | None = None
+    empty_rate: float | None = None
+    exact_match: float | None = None
+    parsed_calls: float | None = None
+    right_tool: float | None = None
+    valid_calls: float | None = None
+    answers: int = 0
+    metrics: dict[str, Estimate] = field(default_factory=dict)
+    confusion: Confusion | None = None
+
+
+@dataclass(frozen=True)
+class Forgetting:
+    """The loss on other data than the task's."""
+
+    source: str
+    base: float
+    adapter: float
+    rise: Estimate  # as a share of `base`
+    tolerance: float
+
+
+@dataclass(frozen=True)
+class Memorisation:
+    training_loss: float  # the adapter's, on some of its training rows
+    held_out_loss: float
+    auc: float  # how well the fall in loss tells a training row from a held-out one: 0.5 not at all, 1 always
+    rows: int
+
+
+@dataclass(frozen=True)
+class SideEffects:
+    drift: float | None = None  # KL divergence of the adapter from the base model, per held-out token
+    forgetting: Forgetting | None = None
+    memorisation: Memorisation | None = None
+
+
+@dataclass(frozen=True)
+class FusedMatch:
+    path: str
+    gain_kept: float | None  # None if the adapter has no gain, or the fused model has another
+    rows_differing: int
+
+
+@dataclass(frozen=True)
+class Lead:
+    """How far the best run is ahead of the next."""
+
+    over: str
+    metric: str
+    difference: Estimate
+    within_chance: bool
 
 
 @dataclass(frozen=True)
@@ -71,91 +103,90 @@ class RowLoss:
 
 @dataclass(frozen=True)
 class Sample:
+    """One prompt, with each model's answer."""
+
     file: str
     line: int
+    row: int  # its line in the held-out split, from 1
+    turn: int | None  # as in `Prompt`
     messages: list[Message]  # the conversation so far; empty for a text row
     prompt: str  # the text that the model was given
     reference: str
-    generations: dict[str, Generation]  # by "base", "adapter" and "fused"
+    expects_call: bool
+    answers: dict[str, StoredAnswer]  # by the names in `MODELS`
+    faults: dict[str, str]  # what makes a model's answer useless
+    scores: dict[str, float]  # a model's score on the task's main metric
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class Evaluation(Displayed):
+    """What `evaluate` found. Of several runs it describes the best, and `candidates` has them all."""
+
     adapter_path: str
+    verdict: Verdict
+    task: Task
+    objective: str
     model: Json  # id and revision
-    data: Json  # path, split, frozen_id, mask, rows and trained_tokens
-    base: Scores
-    adapter: Scores
-    fused: Scores | None
-    fused_path: str | None
-    rows_improved: int
-    worst_rows: list[RowLoss]
-    max_tokens: int
-    samples: list[Sample]
+    data: Json  # path, split, frozen_id, mask, rows, trained_tokens and rows_trained_on
+    gain: Gain
+    scores: dict[str, ModelScores] = field(repr=False)  # by the names in `MODELS`
+    baselines: dict[str, float]
     failures: list[str]  # why it did not pass, each with a way forward
     warnings: list[str]
     notes: list[str]
-    curves: dict[str, list[tuple[int, float]]] = field(default_factory=dict)  # the run's train_loss and val_loss
+    rows_improved: int
+    worst_rows: list[RowLoss] = field(repr=False)
+    max_tokens: int
+    samples: list[Sample] = field(repr=False)
+    side_effects: SideEffects
+    fused_match: FusedMatch | None = None
+    given_source: str | None = None
+    curves: dict[str, list[tuple[int, float]]] = field(default_factory=dict, repr=False)  # train_loss and val_loss
     saved_iteration: int | None = None
+    candidates: list["Evaluation"] = field(default_factory=list, repr=False)
+    lead: Lead | None = None
 
     @property
     def ok(self) -> bool:
-        return not self.failures
+        return self.verdict == "better"
 
     @property
-    def scores(self) -> dict[str, Scores]:
-        return {"base": self.base, "adapter": self.adapter} | ({"fused": self.fused} if self.fused else {})
+    def base(self) -> ModelScores:
+        return self.scores["base"]
 
     @property
-    def gain_kept(self) -> float | None:
-        return gain_kept(self.base, self.adapter, self.fused) if self.fused else None
+    def adapter(self) -> ModelScores:
+        return self.scores["adapter"]
+
+    @property
+    def best(self) -> str:
+        return self.adapter_path
 
     def to_json(self) -> Json:
         scores = {name: asdict(each) for name, each in self.scores.items()}
-        if self.fused:
-            scores["fused"] |= {"path": self.fused_path, "gain_kept": self.gain_kept}
-        samples = [
-            {"file": each.file, "line": each.line, "prompt": each.prompt, "reference": each.reference}
-            | {name: asdict(generation) for name, generation in each.generations.items()}
-            for each in self.samples
-        ]
-        return {
+        if self.fused_match:
+            scores["fused"] |= asdict(self.fused_match)
+        if self.given_source:
+            scores["given"]["source"] = self.given_source
+        result = {
             "schema": 1,
-            "ok": self.ok,
-            **{name: getattr(self, name) for name in ("adapter_path", "model", "data")},
+            **self._fields("ok", "verdict", "adapter_path", "task", "objective", "model", "data"),
+            "gain": asdict(self.gain),
             **scores,
-            **{name: getattr(self, name) for name in ("failures", "warnings", "notes", "rows_improved", "max_tokens")},
+            "side_effects": asdict(self.side_effects),
+            **self._fields("baselines", "failures", "warnings", "notes", "rows_improved", "max_tokens"),
             "worst_rows": list(map(asdict, self.worst_rows)),
-            "samples": samples,
+            "samples": [
+                {"file": each.file, "line": each.line, "prompt": each.prompt, "reference": each.reference}
+                | {name: answer.to_json() for name, answer in each.answers.items()}
+                for each in self.samples
+            ],
         }
+        if self.candidates:
+            candidates = [each.to_json() for each in self.candidates]
+            result["candidates"] = [{name: each[name] for name in each if name != "samples"} for each in candidates]
+            result |= {"best": self.best, "lead": self.lead and asdict(self.lead)}
+        return result
 
-
-def gain_kept(base: Scores, adapter: Scores, fused: Scores) -> float | None:
-    """The share of the adapter's fall in loss that the fused model has too. None if there was no fall."""
-    if base.loss is None or adapter.loss is None or fused.loss is None or adapter.loss >= base.loss:
-        return None
-    return (base.loss - fused.loss) / (base.loss - adapter.loss)
-
-
-def worst_rows(held_out: HeldOut, base: Measured, adapter: Measured) -> list[RowLoss]:
-    """The rows whose loss rose most, or fell least, with the adapter."""
-    rows = np.flatnonzero(base.counts)
-    with np.errstate(invalid="ignore"):
-        change = np.nan_to_num((adapter.sums - base.sums)[rows] / base.counts[rows], nan=np.inf)
-    return [
-        RowLoss(
-            *held_out.place(row),
-            int(base.counts[row]),
-            *(_mean(float(each.sums[row]), int(each.counts[row])) for each in (base, adapter)),
-        )
-        for row in rows[np.argsort(-change, kind="stable")[:_WORST_ROWS]].tolist()
-    ]
-
-
-def _mean(total: float, count: int) -> float | None:
-    return total / count if count and math.isfinite(total) else None
-
-
-def _rate(results: Iterable[bool | None]) -> float | None:
-    tested = [result for result in results if result is not None]
-    return sum(tested) / len(tested) if tested else None
+    def _fields(self, *names: str) -> Json:
+        return {name: getattr(self, name) for name in names}

@@ -1,21 +1,20 @@
-"""Chooses the prompts to generate from, and scores each generation against its reference."""
+"""Makes the prompts that every model answers, each with its reference."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 
-import numpy as np
-
-from mlx_dataprep.evaluation.calls import Call, CallVerdict, judge_calls, read_calls, reference_calls
-from mlx_dataprep.evaluation.held_out import HeldOut
+from mlx_dataprep.errors import UsageError
+from mlx_dataprep.evaluation.calls import Call, read_calls, reference_calls
+from mlx_dataprep.evaluation.held_out import HeldOut, is_good, spread
+from mlx_dataprep.evaluation.row_content import plain_content
 from mlx_dataprep.model.engine import RenderError
 from mlx_dataprep.model.exact_mask import exact_mask, is_trained, segment_mask
 from mlx_dataprep.model.reference import ReferenceEngine
 from mlx_dataprep.model.rendering import Rendering
 from mlx_dataprep.records import Example, Json, Kind, Message
 
-_LOOP_TOKENS = 24  # a shorter repeat may be a rule or a row of zeros
-_LONGEST_PERIOD = 512
+_INSTRUCTIONS = ("system", "developer")
 
 
 @dataclass(frozen=True)
@@ -26,34 +25,44 @@ class Prompt:
     ids: list[int]
     reference_ids: list[int]
     reference: str  # what the model should write, in the template's own form and without the stop token
+    expected: str  # the same as the user wrote it, without reasoning or calls
     messages: list[Message] = field(default_factory=list)
     tools: list[Json] | None = None
-    content: str | None = None  # the reference as the row has it, where it is plain text
-    calls: list[Call] = field(default_factory=list)  # those expected, if they can be judged
+    calls: list[Call] = field(default_factory=list)  # the expected calls, if they can be judged
     unreadable_calls: bool = False  # a call is expected, but not even the reference's can be parsed
     open_ended: bool = False  # a text row, which has no one right continuation
+    turn: int | None = None  # the number of messages before the answer, unless it is the row's last
 
-
-@dataclass(frozen=True)
-class Generation:
-    text: str
-    tokens: int
-    stopped: bool | None  # None where the test does not apply
-    repeats: bool
-    exact_match: bool | None
-    call: CallVerdict | None
+    def fits(self, max_tokens: int) -> bool:
+        """Whether the reference and its stop token are within the limit."""
+        return len(self.reference_ids) < max_tokens
 
 
 def choose_prompts(held_out: HeldOut, engine: ReferenceEngine, count: int) -> list[Prompt]:
-    """Take `count` rows, evenly spaced so that a sorted file is covered and every run takes the same ones."""
-    count = min(count, held_out.rows)
-    wanted = {number * held_out.rows // count for number in range(count)}
+    """The prompts of `count` rows from all over the file. Every run takes the same ones."""
+    wanted = set(spread(held_out.rows, count))
     prompts: list[Prompt] = []
     for row, example in zip(range(max(wanted, default=-1) + 1), held_out.examples(), strict=False):
-        if row in wanted:
+        if row in wanted and is_good(example):
             found = _turn_prompts if example.messages else _text_prompts
             prompts += found(row, example, engine, held_out.settings.limit)
     return [prompt for prompt in prompts if 0 < len(prompt.ids) < held_out.settings.limit]
+
+
+def with_examples(prompt: Prompt, examples: Sequence[Example], engine: ReferenceEngine) -> list[int]:
+    """A prompt's ids with these rows as earlier turns, after its system message."""
+    start = next((n for n, message in enumerate(prompt.messages) if message["role"] not in _INSTRUCTIONS), 0)
+    shots = [message for each in examples for message in each.messages if message["role"] not in _INSTRUCTIONS]
+    try:
+        return engine.tokenize([*prompt.messages[:start], *shots, *prompt.messages[start:]], prompt.tools, prompt=True)
+    except RenderError as error:
+        raise UsageError(f"The template refuses training rows as earlier turns ({error}). Remove --few-shot.") from None
+
+
+def without_reasoning(text: str, engine: ReferenceEngine) -> str:
+    for closing in (*engine.info.think_tags[-1:], "</think>"):
+        text = text.rpartition(closing)[2]
+    return text.strip()
 
 
 def _turn_prompts(row: int, example: Example, engine: ReferenceEngine, _limit: int) -> Iterator[Prompt]:
@@ -72,8 +81,7 @@ def _turn_prompts(row: int, example: Example, engine: ReferenceEngine, _limit: i
         except RenderError:  # some templates accept only whole conversations
             continue
         reference_ids, reference = _until_stop(list(compress(masked.ids, masked.trained)), engine)
-        expected, content = reference_calls(messages[index]), messages[index].get("content")
-        answer = _without_reasoning(reference, engine)
+        expected, answer = reference_calls(messages[index]), without_reasoning(reference, engine)
         parsed = read_calls(answer, engine.tokenizer, tools, answer) if expected else []
         readable = {call.name for call in parsed} == {call.name for call in expected}
         yield Prompt(
@@ -81,11 +89,12 @@ def _turn_prompts(row: int, example: Example, engine: ReferenceEngine, _limit: i
             ids,
             reference_ids,
             reference,
+            without_reasoning(plain_content(messages[index]), engine),
             messages[:index],
             tools,
-            content if isinstance(content, str) and not expected else None,
             parsed if readable else [],
             unreadable_calls=not readable,
+            turn=None if index == answers[-1] else index,
         )
 
 
@@ -97,35 +106,9 @@ def _text_prompts(row: int, example: Example, engine: ReferenceEngine, limit: in
     else:
         masked = segment_mask(engine, example.segments, "last")
         ids, start, end = list(masked.ids), max(masked.trained.find(1), 0), masked.trained.rfind(1) + 1
-    yield Prompt(row, ids[:start], *_until_stop(ids[start:end], engine), open_ended=example.kind is Kind.TEXT)
-
-
-def score(prompt: Prompt, ids: list[int], stopped: bool, engine: ReferenceEngine) -> Generation:
-    """Judge what a model wrote. `ids` has no stop token."""
-    text = engine.decode(ids)
-    repeats = loops(ids) and not loops(prompt.reference_ids)
-    if prompt.open_ended:
-        return Generation(text, len(ids), None, repeats, None, None)
-    answer, reference = _without_reasoning(text, engine), _without_reasoning(prompt.reference, engine)
-    is_same = answer == reference or (
-        prompt.content is not None and answer == _without_reasoning(prompt.content, engine)
-    )
-    verdict = None
-    if prompt.calls:
-        calls = read_calls(answer, engine.tokenizer, prompt.tools, reference)
-        verdict = judge_calls(calls, prompt.calls, prompt.tools)
-        is_same = is_same or calls == prompt.calls
-    return Generation(text, len(ids), stopped, repeats, stopped and is_same, verdict)
-
-
-def loops(ids: Sequence[int]) -> bool:
-    """Whether some run of tokens comes three or more times in a row, over at least `_LOOP_TOKENS` tokens."""
-    tokens = np.array(ids)
-    for period in range(1, min(len(tokens) // 3, _LONGEST_PERIOD) + 1):
-        same = (tokens[period:] == tokens[:-period]).tobytes()
-        if b"\1" * max(2 * period, _LOOP_TOKENS - period) in same:
-            return True
-    return False
+    reference_ids, reference = _until_stop(ids[start:end], engine)
+    expected = without_reasoning(reference, engine)
+    yield Prompt(row, ids[:start], reference_ids, reference, expected, open_ended=example.kind is Kind.TEXT)
 
 
 def _until_stop(ids: list[int], engine: ReferenceEngine) -> tuple[list[int], str]:
@@ -133,8 +116,3 @@ def _until_stop(ids: list[int], engine: ReferenceEngine) -> tuple[list[int], str
     while ids and ids[-1] in stops:
         ids = ids[:-1]
     return ids, engine.decode(ids)
-
-
-def _without_reasoning(text: str, engine: ReferenceEngine) -> str:
-    closing = engine.info.think_tags[-1:]
-    return (text.rpartition(closing[0])[2] if closing else text).strip()

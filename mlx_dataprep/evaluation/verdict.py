@@ -1,82 +1,207 @@
-"""Turns the figures of an evaluation into failures and warnings, each with a way forward."""
+"""Decides the verdict. An adapter is `better` unless something objects, and the gravest objection names the verdict."""
 
-import shlex
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple, get_args
 
-from mlx_dataprep.evaluation.results import Scores, gain_kept
-from mlx_dataprep.evaluation.samples import Generation, Prompt
+import numpy as np
+
+from mlx_dataprep.evaluation import statistics
+from mlx_dataprep.evaluation.answers import StoredAnswer, fault_of
+from mlx_dataprep.evaluation.exam import Losses
+from mlx_dataprep.evaluation.grading import AnswerSheet
+from mlx_dataprep.evaluation.numbers import final_number
+from mlx_dataprep.evaluation.results import Gain, Verdict
+from mlx_dataprep.evaluation.scorers import MAIN_METRIC
+from mlx_dataprep.evaluation.statistics import FEW_ROWS, LEVEL, Groups
 from mlx_dataprep.findings import plural
-from mlx_dataprep.model.files import ModelFiles
 
-_LEAST_KEPT = 0.5  # a fused model fails if it keeps less of the adapter's gain
-_WARN_BELOW = 0.9
+LEAST_GAIN = 0.01  # as a share of the base model's loss
+READ_THEM = "Read them with --report."
+MORE_ROWS = "Hold out more with --test-size, or name them with --data."
+_NEARLY_ALL, _MOST_OTHERS = 0.9, 0.8
+_LEAST_ANSWERS = 3  # fewer cannot show that a model always does something
+_TRAIN_MORE = "Train for longer, or with a higher --learning-rate."
+_FAULTS = {
+    "is empty": ("are empty", "Look at what is trained with 'mlx-dataprep show', or lower --learning-rate."),
+    "repeats itself": ("repeat themselves", "Train for longer, or if the loss jumped, with a lower --learning-rate."),
+    "does not stop": ("do not stop although the reference does", "Train for longer, with --train-on assistant."),
+    "prints its turn end": (
+        "print the end of their turn as text",
+        "It is no stop token of this model. Train with --chat-template, which makes it one.",
+    ),
+}
 
 
-def adapter_failures(base: Scores, adapter: Scores) -> Iterator[str]:
-    if base.loss is None:
-        yield "The base model's loss is not finite. A float16 model may need converting to bfloat16."
-    elif adapter.loss is None:
-        yield "The adapter's loss is not finite. Train again with a lower --learning-rate."
-    elif adapter.loss >= base.loss:
-        yield (
-            f"The adapter's loss, {adapter.loss:.3f}, is no better than the base model's, {base.loss:.3f}. If the "
-            "training loss fell, it overfits: train with --keep-best, or on more rows. If not, change --learning-rate."
+class Objection(NamedTuple):
+    verdict: Verdict
+    message: str  # with a way forward
+
+
+def decide(objections: Iterable[Objection]) -> tuple[Verdict, list[str]]:
+    """The verdict, and the reasons for it with the gravest first."""
+    ordered = sorted(objections, key=lambda each: -get_args(Verdict).index(each.verdict))
+    return ordered[0].verdict if ordered else "better", [each.message for each in ordered]
+
+
+def gain_of(base: Losses, adapter: Losses, groups: Groups, level: float = LEVEL) -> Gain:
+    fall = statistics.mean_estimate(base.totals - adapter.totals, base.weights, groups, level)
+    count, least = statistics.count_groups(groups[base.weights > 0]), LEAST_GAIN * (base.mean or 0)
+    if fall.value is None or fall.low is None or fall.high is None:
+        return Gain(None, None, None, None, level, count)
+    gain = Gain(fall.value, fall.low, fall.high, fall.value / base.mean if base.mean else 0.0, level, count)
+    if (fall.low > 0 and fall.value >= least) or (fall.high < least and count >= FEW_ROWS):
+        return gain
+    distance = fall.value if fall.value >= least else least - fall.value
+    return replace(gain, rows_needed=statistics.rows_to_settle(fall, distance))
+
+
+def loss_objections(base: float | None, adapter: float | None, gain: Gain) -> Iterator[Objection]:
+    if base is None:
+        yield Objection("not-proven", "The base model's loss is not finite. Convert a float16 model to bfloat16.")
+        return
+    if adapter is None or gain.low is None or gain.high is None or gain.relative is None:
+        yield Objection("broken", "The adapter's loss is not finite. Train again with a lower --learning-rate.")
+        return
+    compared = f"The adapter's loss, {adapter:.3f}, is no better than the base model's, {base:.3f}"
+    why = "If the training loss fell, it overfits: use --keep-best, or more rows. If not, change --learning-rate."
+    settles = (
+        f"About {gain.rows_needed:,} rows would settle it." if gain.rows_needed else "More rows would not change that."
+    )
+    if gain.high < 0 and gain.relative <= -LEAST_GAIN:
+        yield Objection("worse", f"{compared}, but clearly higher. {why}")
+    elif gain.relative <= 0:
+        yield Objection("not-proven", f"{compared}. {settles} {why}")
+    elif gain.relative < LEAST_GAIN:
+        fell = f"{gain.relative:.2%}" if gain.relative >= 1e-4 else "next to nothing"
+        yield Objection("not-proven", f"The loss fell by {fell}, and a pass needs 1%. {settles} {_TRAIN_MORE}")
+    elif gain.low <= 0:
+        doubt = "that is within chance"
+        if gain.independent_rows < FEW_ROWS:
+            doubt = f"below {FEW_ROWS} unrelated rows it must fall on every one"
+        yield Objection("not-proven", f"The loss fell by {gain.relative:.1%}, but {doubt}. {settles} {MORE_ROWS}")
+
+
+def answer_loss_objections(base: Losses | None, adapter: Losses | None) -> Iterator[Objection]:
+    """Where prompts are trained too, learning them alone lowers the loss."""
+    if base and adapter and base.mean and adapter.mean and adapter.mean > (1 - LEAST_GAIN) * base.mean:
+        yield Objection(
+            "not-proven",
+            f"On the answers alone the loss went from {base.mean:.3f} to {adapter.mean:.3f}, so any gain is in the "
+            "prompts. Train with --train-on assistant.",
         )
 
 
-def fused_findings(scores: dict[str, Scores], hint: str) -> tuple[list[str], list[str]]:
-    """Return the failures and the warnings about a fused model."""
-    kept = gain_kept(scores["base"], scores["adapter"], scores["fused"])
-    if scores["fused"].loss is None:
-        return [f"The fused model's loss is not finite. {hint}"], []
-    if kept is None or kept >= _WARN_BELOW:
-        return [], []
-    message = f"The fused model keeps {'none' if kept < 0.005 else f'only {kept:.0%}'} of the adapter's gain. {hint}"
-    return ([message], []) if kept < _LEAST_KEPT else ([], [message])
-
-
-def fuse_hint(program: str, model: ModelFiles, adapter_path: str, fused: ModelFiles) -> str:
-    """Say how to fuse again. A new folder is named, since mlx_lm.fuse would leave old weight files in this one."""
-    source = str(model.folder) if model.revision else model.id
-    target = f"{fused.folder.name}-again"
-    command = [program, "--model", source, "--adapter-path", adapter_path, "--save-path", target]
-    if not model.config.get("quantization"):
-        return f"Fuse this adapter into the model that it was trained on: {shlex.join(command)}"
-    cause = "Quantizing the fused weights again rounds the adapter away." if fused.config.get("quantization") else ""
-    return f"{cause} Fuse without quantizing: {shlex.join([*command, '--dequantize'])}".lstrip()
-
-
-def generation_warnings(
-    label: str, prompts: list[Prompt], generations: list[Generation], max_tokens: int
-) -> Iterator[str]:
-    """Point out what a low loss can hide."""
-    pairs = list(zip(prompts, generations, strict=True))
-    short = [each for prompt, each in pairs if len(prompt.reference_ids) < max_tokens and each.stopped is not None]
-    if count := sum(not each.stopped for each in short):
-        yield (
-            f"{label} did not stop within --max-tokens in {count} of {plural(len(short), 'answer')}, where the "
-            "reference does. Read them with --report."
-        )
-    if count := sum(each.repeats for each in generations):
-        yield f"{label} repeats itself in {count} of {plural(len(generations), 'answer')}. Read them with --report."
-    calls = [each.call for each in generations if each.call]
-    if count := sum(call != "valid" for call in calls):
-        yield (
-            f"{label} wrote no valid call in {count} of {plural(len(calls), 'answer')} that should have one. "
-            "Read them with --report."
+def broken_objections(label: str, sheet: AnswerSheet, base: AnswerSheet | None = None) -> Iterator[Objection]:
+    """`label` names the model, as "the adapter"."""
+    faults, total = count_faults(sheet, base), len(sheet.answered)
+    judged = sum(not answer.cut_off or bool(fault_of(prompt, answer)) for prompt, answer in sheet.answered)
+    if 2 * faults.total() > judged >= min(total, _LEAST_ANSWERS):
+        hint = _FAULTS[faults.most_common(1)[0][0]][1]
+        yield Objection("broken", f"Of {plural(total, 'answer')} by {label}, {faults_text(faults)}. {hint}")
+    elif same := _same_answers(sheet):
+        yield Objection(
+            "broken",
+            f"Of {plural(total, 'answer')} by {label}, {same:,} are the same although the references differ. "
+            "Check that the training rows have varied answers, and train for longer or with a lower --learning-rate.",
         )
 
 
-def prompt_notes(prompts: list[Prompt], max_tokens: int) -> Iterator[str]:
-    """Say where a rate means less than it seems to."""
-    lengths = [len(prompt.reference_ids) + 1 for prompt in prompts if not prompt.open_ended]
-    if count := sum(length > max_tokens for length in lengths):
-        yield (
-            f"The reference is longer than --max-tokens in {count} of {plural(len(lengths), 'answer')}, which lowers "
-            f"every rate. --max-tokens {max(lengths)} would fit them all."
+def count_faults(sheet: AnswerSheet, base: AnswerSheet | None = None) -> Counter[str]:
+    """Greedy decoding makes most models loop in a long text, so there a loop counts only if the base model has none."""
+    faults: Counter[str] = Counter()
+    for prompt, answer, before in zip(sheet.prompts, sheet.answers, (base or sheet).answers, strict=True):
+        is_excused = base and before and before.repeats and prompt.open_ended
+        if answer and not is_excused and (fault := fault_of(prompt, answer)):
+            faults[fault] += 1
+    return faults
+
+
+def faults_text(faults: Counter[str]) -> str:
+    return ", and ".join(
+        f"{count:,} {fault if count == 1 else _FAULTS[fault][0]}" for fault, count in faults.most_common()
+    )
+
+
+def task_objections(adapter: AnswerSheet, base: AnswerSheet, level: float = LEVEL) -> Iterator[Objection]:
+    if not adapter.answered:
+        return
+    for name in clearly_below(adapter, base)[:1]:
+        yield Objection(
+            "worse",
+            f"The adapter's {name}, {adapter.rate(name):.3f}, is clearly worse than the base model's, "
+            f"{base.rate(name):.3f}. Read the answers with --report; a lower --learning-rate changes the model less.",
         )
-    if count := sum(prompt.unreadable_calls for prompt in prompts):
-        yield (
-            f"Calls are not judged in {plural(count, 'answer')}, since not even the reference's call can be parsed "
-            "in this template's format."
+    name = "right_tool" if adapter.task == "calls" else MAIN_METRIC[adapter.task]
+    if adapter.task == "label":
+        yield from _majority_objections(adapter, level)
+    elif adapter.rate(name) == 0:
+        yield Objection("not-proven", f"The adapter's {name} is 0: it gets nothing right. {_TRAIN_MORE}")
+
+
+def clearly_below(sheet: AnswerSheet, other: AnswerSheet) -> list[str]:
+    """The metrics on which a model is worse than another by more than chance."""
+    return [
+        each.name
+        for each in sheet.scorers
+        if statistics.is_clearly_positive(
+            each.better * (other.scores[each.name] - sheet.scores[each.name]), sheet.groups
         )
+    ]
+
+
+def reward_objections(accuracy: float | None, guess: float) -> Iterator[Objection]:
+    """A preference's loss also falls when all answers become more likely. `guess` is what a constant answer scores."""
+    if accuracy is not None and accuracy <= guess:
+        yield Objection(
+            "not-proven",
+            f"The adapter's reward_accuracy, {accuracy:.3f}, does not beat the {guess:.3f} of a guess. {_TRAIN_MORE}",
+        )
+
+
+def _majority_objections(sheet: AnswerSheet, level: float) -> Iterator[Objection]:
+    """A model that has learned only which labels exist lowers the loss a great deal."""
+    labels, accuracy = sheet.labels, sheet.rate("accuracy")
+    if accuracy is None or labels.majority is None:
+        yield Objection("not-proven", "No label fits within --max-tokens, so none could be judged. Raise it.")
+    elif labels.majority == 1:
+        more = "Answer more rows with --samples, hold rows out with --stratify, or name others with --data."
+        yield Objection("not-proven", f"All the answered rows have one label, so a constant answer is right. {more}")
+    elif accuracy <= labels.majority:
+        yield Objection(
+            "not-proven",
+            f"The adapter's accuracy, {accuracy:.3f}, does not beat the {labels.majority:.3f} of always giving the "
+            f"commonest label. {_TRAIN_MORE}",
+        )
+    elif statistics.count_groups(labels.groups) >= FEW_ROWS and not statistics.agree_beyond_chance(
+        labels.references, labels.answers, labels.groups, level
+    ):
+        rows = statistics.rows_to_settle(sheet.metrics["accuracy"], accuracy - labels.majority)
+        yield Objection(
+            "not-proven",
+            f"The adapter's accuracy, {accuracy:.3f}, could be luck: its answers often do as well in a random order. "
+            f"About {rows:,} rows would settle it. {MORE_ROWS}",
+        )
+
+
+def _same_answers(sheet: AnswerSheet) -> int:
+    """How many answers are the same, if that is nearly all, and the rows with another reference get it too."""
+
+    def meaning(text: str, calls: object) -> object:
+        number = final_number(text) if sheet.task == "number" else None
+        return number if number is not None else (" ".join(text.casefold().split()), repr(calls))
+
+    def said(answer: StoredAnswer) -> object:
+        return meaning("" if answer.calls else answer.said, answer.calls)
+
+    pairs = [
+        (said(answer), meaning("" if prompt.calls else prompt.expected, prompt.calls))
+        for prompt, answer in sheet.answered
+        if not (answer.cut_off or prompt.unreadable_calls)
+    ]
+    if len(pairs) < _LEAST_ANSWERS or len({reference for _, reference in pairs}) < 2:
+        return 0
+    commonest, count = Counter(answer for answer, _ in pairs).most_common(1)[0]
+    others = [answer == commonest for answer, reference in pairs if reference != commonest]
+    return count if count >= _NEARLY_ALL * len(pairs) and np.mean(others) >= _MOST_OTHERS else 0

@@ -1,120 +1,78 @@
-"""An evaluation as terminal text, and the parts that its page shares with that text."""
+"""An evaluation as terminal text, with what failed first."""
 
+import os
 from collections.abc import Iterator
+from itertools import count
 
 from mlx_dataprep.evaluation.results import Evaluation, Sample
-from mlx_dataprep.evaluation.samples import Generation
-from mlx_dataprep.findings import place, plural
+from mlx_dataprep.findings import place
+from mlx_dataprep.reports import evaluation_parts as parts
 from mlx_dataprep.reports.terminal import grid_lines
-from mlx_dataprep.reports.text import one_line, paint
+from mlx_dataprep.reports.text import one_line, paint, shell_line
 
-_RATES = {
-    "stop_rate": "Stops",
-    "repeat_rate": "Repeats itself",
-    "exact_match": "Matches exactly",
-    "parsed_calls": "Call parses",
-    "right_tool": "Names the right tool",
-    "valid_calls": "Fits the schema",
-}
-_CALL_FAULTS = {"unparsed": "no call that parses", "wrong-tool": "wrong tool", "invalid-arguments": "breaks the schema"}
-_MASKS = {"stock": "--mask-prompt", "none": "no mask"}
-_SHOWN_ROWS, _SHOWN_SAMPLES, _SHOWN_CHARACTERS = 5, 3, 100
+_SHOWN_ROWS, _SHOWN_SAMPLES, _SHOWN_MISTAKES, _SHOWN_CHARACTERS = 5, 3, 8, 100
+_WIDEST_MATRIX = 110
 
 
 def evaluation_text(result: Evaluation, colour: bool) -> str:
+    others = [
+        f"{each.adapter_path}: {each.failures[0]}"
+        for each in result.candidates
+        if each.failures and each.best != result.best
+    ]
     sections = [
-        [f"{label:<9}{text}" for label, text in context(result)],
-        grid_lines(score_grid(result), 1),
-        [worst_title(result), *grid_lines(worst_grid(result)[: _SHOWN_ROWS + 1], 1)],
-        *(list(_sample_lines(sample)) for sample in result.samples[:_SHOWN_SAMPLES]),
+        [*grid_lines(parts.candidate_grid(result), 2), parts.lead_sentence(result), *others]
+        if result.candidates
+        else [],
+        _labelled(parts.context(result)),
+        grid_lines(parts.score_grid(result), 1),
+        _labelled(parts.side_lines(result)),
+        _confusion_lines(result),
+        *(list(_sample_lines(result, sample)) for sample in parts.worst_first(result)[:_SHOWN_SAMPLES]),
+        [parts.worst_title(result), *grid_lines(parts.worst_grid(result)[: _SHOWN_ROWS + 1], 1)],
         result.notes,
     ]
-    blocks = ["\n".join(map(one_line, lines)) for lines in sections if lines]
+    blocks = [f"{paint('error', 'red', colour)} {one_line(text)}" for text in result.failures]
     blocks += [f"{paint('warning', 'yellow', colour)} {one_line(text)}" for text in result.warnings]
-    blocks += [f"{paint('error', 'red', colour)} {one_line(text)}" for text in result.failures]
-    return "\n\n".join([*blocks, paint(verdict(result), "green" if result.ok else "red", colour)])
+    blocks += ["\n".join(map(one_line, lines)) for lines in sections if lines]
+    verdict = paint(one_line(parts.verdict_line(result)), "green" if result.ok else "red", colour)
+    return "\n\n".join([*blocks, f"{verdict}\n{_last_line(result)}"])
 
 
-def verdict(result: Evaluation) -> str:
-    text = f"loss {loss_text(result.base.loss)} without the adapter, {loss_text(result.adapter.loss)} with it"
-    if result.fused:
-        text += f", {loss_text(result.fused.loss)} fused"
-    warnings = f"; {plural(len(result.warnings), 'warning')}" if result.warnings else ""
-    return f"{'PASSED' if result.ok else 'FAILED'}: {text}{warnings}."
+def _last_line(result: Evaluation) -> str:
+    if not result.ok:
+        return one_line(result.failures[0])
+    names = (f"shipped-{number}" if number > 1 else "shipped" for number in count(1))
+    out = next(name for name in names if not os.path.lexists(name))
+    return f"Next: {shell_line(['mlx-dataprep', 'ship', result.adapter_path, '--format', 'mlx', '--out', out])}"
 
 
-def context(result: Evaluation) -> list[tuple[str, str]]:
-    model, data = result.model, result.data
-    size = f"{plural(data['rows'], 'row')}, {plural(data['trained_tokens'], 'trained token')}"
-    iteration = f" (iteration {result.saved_iteration:,})" if result.saved_iteration else ""
-    lines = [
-        ("Model", model["id"] + (f" ({model['revision'][:12]})" if model["revision"] else "")),
-        ("Adapter", result.adapter_path + iteration),
-        ("Fused", result.fused_path or ""),
-        ("Data", f"{data['path']}: {size} ({_MASKS.get(data['mask'], '--train-on ' + data['mask'])})"),
-        ("Answers", f"{len(result.samples):,} greedy, of up to {plural(result.max_tokens, 'token')}"),
-    ]
-    return [(label, text) for label, text in lines if text and (label != "Answers" or result.samples)]
+def _labelled(lines: list[tuple[str, str]]) -> list[str]:
+    return [f"{label:<9}{text}" for label, text in lines]
 
 
-def score_grid(result: Evaluation) -> list[list[str]]:
-    scores = result.scores.values()
-    grid = [["", *result.scores], ["Loss per token", *(loss_text(each.loss) for each in scores)]]
-    if result.base.loss_with_padding is not None:
-        grid.append(["Loss as mlx_lm.lora reports it", *(loss_text(each.loss_with_padding) for each in scores)])
-    if result.gain_kept is not None:
-        grid.append(["Gain kept", "", "", f"{max(result.gain_kept, 0):.0%}"])
-    for name, label in _RATES.items():
-        rates = [getattr(each, name) for each in scores]
-        if None not in rates:
-            grid.append([label, *(f"{rate:.0%}" for rate in rates)])
-    return grid
+def _confusion_lines(result: Evaluation) -> list[str]:
+    name, scores = parts.confusion_of(result) or ("", None)
+    if not scores or not scores.confusion:
+        return []
+    columns, counts = parts.confusion_counts(scores.confusion)
+    grid = [[label, *(f"{n:,}" if n else "." for n in line)] for label, line in zip(columns, counts, strict=False)]
+    lines = grid_lines([[f"reference \\ {name}", *columns], *grid], 1)
+    if len(lines[0]) <= _WIDEST_MATRIX:
+        return lines
+    mistakes = parts.mistake_grid(scores.confusion, _SHOWN_MISTAKES)
+    return ["The commonest mistakes; --report has the whole matrix:", *grid_lines(mistakes, 2)] if mistakes[1:] else []
 
 
-def worst_title(result: Evaluation) -> str:
-    got_worse = any(row.change is None or row.change > 0 for row in result.worst_rows)
-    which = "These got worst" if got_worse else "These gained least"
-    return f"The loss fell on {result.rows_improved:,} of {plural(result.data['rows'], 'row')}. {which}:"
-
-
-def worst_grid(result: Evaluation) -> list[list[str]]:
-    return [["Row", "tokens", "base", "adapter", "change"]] + [
-        [
-            place(row.file, row.line),
-            f"{row.tokens:,}",
-            loss_text(row.base),
-            loss_text(row.adapter),
-            "" if row.change is None else f"{row.change:+.3f}",
-        ]
-        for row in result.worst_rows
-    ]
-
-
-def loss_text(loss: float | None) -> str:
-    return "NaN" if loss is None else f"{loss:.3f}"
-
-
-def remarks(generation: Generation) -> list[tuple[str, bool]]:
-    """Short labels for one generation, each with whether it is good."""
-    found = [
-        ("exact match", True) if generation.exact_match else None,
-        ("valid call", True) if generation.call == "valid" else None,
-        (_CALL_FAULTS[generation.call], False) if generation.call in _CALL_FAULTS else None,
-        ("did not stop", False) if generation.stopped is False else None,
-        ("repeats itself", False) if generation.repeats else None,
-    ]
-    return [remark for remark in found if remark]
-
-
-def _sample_lines(sample: Sample) -> Iterator[str]:
+def _sample_lines(result: Evaluation, sample: Sample) -> Iterator[str]:
     last = sample.messages[-1].get("content") if sample.messages else None
     asked = " ".join((last if isinstance(last, str) else sample.prompt).split())
     yield place(sample.file, sample.line)
     yield f"  {'prompt':<11}{asked if len(asked) <= _SHOWN_CHARACTERS else '...' + asked[3 - _SHOWN_CHARACTERS :]}"
     yield f"  {'reference':<11}{_start(sample.reference)}"
-    for name, generation in sample.generations.items():
-        labels = ", ".join(label for label, _ in remarks(generation))
-        yield f"  {name:<11}{_start(generation.text)}" + (f"  [{labels}]" if labels else "")
+    for name, answer in sample.answers.items():
+        labels = ", ".join(label for label, _ in parts.remarks(result, sample, name))
+        yield f"  {name:<11}{_start(answer.text)}" + (f"  [{labels}]" if labels else "")
 
 
 def _start(text: str) -> str:

@@ -1,19 +1,22 @@
-"""An evaluation as one HTML page: the scores, the loss curve, and the answers side by side."""
+"""An evaluation as one HTML page: the intervals, the confusion matrix, the loss curves, and the answers."""
 
 import json
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from mlx_dataprep.evaluation.results import Evaluation
+from mlx_dataprep.evaluation.statistics import Estimate
 from mlx_dataprep.findings import place
 from mlx_dataprep.records import Message
-from mlx_dataprep.reports import evaluation
+from mlx_dataprep.reports import evaluation_parts as parts
 from mlx_dataprep.reports.page import render
 from mlx_dataprep.storage.atomic import atomic_file
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 40, 545, 24, 180  # the plot's edges in a 560 by 215 picture
 _MOST_POINTS = 400
+_MOST_LABELS, _MOST_SAMPLES = 80, 100  # beyond these, a page is too long to read
 
 
 class Chart(NamedTuple):
@@ -25,12 +28,67 @@ class Chart(NamedTuple):
     saved_at: float | None
 
 
+class IntervalBar(NamedTuple):
+    """One model's estimate on a scale, with each place as a percentage of the scale's width."""
+
+    label: str
+    text: str
+    value: float
+    low: float
+    high: float
+
+
+class IntervalPlot(NamedTuple):
+    title: str
+    bars: list[IntervalBar]
+    mark: tuple[float, str] | None  # the place and the name of a value to beat
+
+
+def evaluation_page(result: Evaluation) -> str:
+    shown = {
+        "plots": list(_plots(result)),
+        "chart": _chart(result),
+        "samples": parts.worst_first(result)[:_MOST_SAMPLES],
+    }
+    helpers = {"parts": parts, "place": place, "text_of": _text_of, "most_labels": _MOST_LABELS}
+    return render("evaluation_page.html", result=result, **shown, **helpers)
+
+
 def write_page(result: Evaluation, path: Path) -> None:
-    text = render(
-        "evaluation_page.html", result=result, parts=evaluation, chart=_chart(result), place=place, text_of=_text_of
-    )
+    text = evaluation_page(result)
     with atomic_file(path) as draft:
         draft.write_text(text, "utf-8")
+
+
+def _plots(result: Evaluation) -> Iterator[IntervalPlot]:
+    runs = {each.adapter_path: each for each in result.candidates} or {"adapter": result}
+    gains = {name: Estimate(each.gain.value, each.gain.low, each.gain.high) for name, each in runs.items()}
+    yield _plot("Fall in loss", gains, (0, "no gain"), 0)
+    if name := parts.main_metric(result):
+        models = {model: each.metrics.get(name, Estimate()) for model, each in result.scores.items()}
+        if result.candidates:
+            models = {"base": models["base"]} | {
+                path: each.adapter.metrics.get(name, Estimate()) for path, each in runs.items()
+            }
+        baseline = next(
+            ((share, parts.BASELINES[rule].lower()) for rule, share in reversed(result.baselines.items())), None
+        )
+        yield _plot(name, models, baseline, 1)
+
+
+def _plot(title: str, estimates: dict[str, Estimate], mark: tuple[float, str] | None, end: float) -> IntervalPlot:
+    """The scale covers 0, `end` and every interval."""
+    known = {name: each for name, each in estimates.items() if each.value is not None}
+    edges = [0, end, *(edge or 0 for each in known.values() for edge in (each.low, each.high))]
+
+    def at(value: float | None) -> float:
+        return round(100 * ((value or 0) - min(edges)) / (max(edges) - min(edges) or 1), 1)
+
+    bars = [
+        IntervalBar(name, parts.estimate_text(each), at(each.value), at(each.low), at(each.high))
+        for name, each in known.items()
+    ]
+    return IntervalPlot(title, bars, mark and (at(mark[0]), mark[1]))
 
 
 def _chart(result: Evaluation) -> Chart | None:
@@ -70,5 +128,5 @@ def _thinned(curve: list[tuple[int, float]]) -> list[tuple[int, float]]:
 
 
 def _text_of(message: Message) -> str:
-    parts = (part for part in (message.get("content"), message.get("tool_calls")) if part)
-    return "\n".join(part if isinstance(part, str) else json.dumps(part, ensure_ascii=False) for part in parts)
+    pieces = filter(None, (message.get("content"), message.get("tool_calls")))
+    return "\n".join(part if isinstance(part, str) else json.dumps(part, ensure_ascii=False) for part in pieces)
