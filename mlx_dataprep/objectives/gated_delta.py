@@ -40,7 +40,7 @@ def in_chunks(q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any, size: int =
     whole_chunk = _transposed(mx.exp(log_gates.sum(axis=-2, keepdims=True)))
     per_chunk = (q * since_start, k * since_start, k * until_end, v, solver, query_scores, whole_chunk)
 
-    rows, value_size, key_size = state.shape[0], *state.shape[2:]
+    rows, _, value_size, key_size = state.shape
     state = _transposed(state.astype(mx.float32)).reshape(1, rows, k.shape[2], -1, key_size, value_size)
     outputs = []
     for queries, reads, writes, values, solve, scores, decay in zip(

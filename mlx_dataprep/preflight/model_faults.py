@@ -199,7 +199,8 @@ def _resume_faults(work: Workload) -> Iterator[Fault]:
 
 def _other_tuning(path: Path, work: Workload) -> dict[str, Any]:
     """The settings in an adapter's config that differ from this run's. Empty if it cannot be read."""
-    tuning, found = work.tuning, []
+    tuning = work.tuning
+    found: list[tuple[str, object, object]] = []
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
         config = json.loads(path.read_bytes())
         found.append(("num_layers", int(config["num_layers"]), tuning.num_layers))

@@ -185,8 +185,8 @@ class Workload:
         if self.blueprint.gated_delta:  # only these layers have many more operations in a wider batch
             narrowest = min(shapes, key=lambda shape: shape.width)
             costs.setdefault(narrowest.width, self.estimator.cost(self.tuning, heaviest._replace(shape=narrowest)))
-        known = sorted((width, cost.trace_bytes) for width, cost in costs.items() if isinstance(cost, Cost))
-        each = np.interp([shape.width for shape in shapes], *zip(*known, strict=True)).mean()
+        known = {width: cost.trace_bytes for width, cost in costs.items() if isinstance(cost, Cost)}
+        each = np.interp([shape.width for shape in shapes], sorted(known), [known[x] for x in sorted(known)]).mean()
         variants = min(trainer.grad_accumulation_steps, _STOCK_VARIANTS) if self.settings.options.stock else 1
         return int(each * min(len(shapes) * variants, trainer.iters))
 

@@ -14,6 +14,7 @@ from mlx.utils import tree_flatten, tree_map, tree_unflatten
 
 from mlx_dataprep.errors import first_line
 from mlx_dataprep.model.files import ModelFiles
+from mlx_dataprep.objectives.batch import Batch
 from mlx_dataprep.objectives.checkpointing import checkpoint_layers
 from mlx_dataprep.objectives.chunked_recurrence import delta_heads
 from mlx_dataprep.objectives.objective import Objective
@@ -72,9 +73,9 @@ def _trace(model: Any, optimizer: Any, step: Step, vocabulary: int) -> Graph:
         given = _refill(state, arrays[len(weights) :])
         model.update(given["trainable"])
         if not step.trains:
-            return _arrays(objective.loss(model, batch._make(given["batch"])))
+            return _arrays(objective.loss(model, Batch(*given["batch"])))
         optimizer.state = given["optimizer"]
-        result, gradients = nn.value_and_grad(model, objective.loss)(model, batch._make(given["batch"]))
+        result, gradients = nn.value_and_grad(model, objective.loss)(model, Batch(*given["batch"]))
         if step.accumulates:
             gradients = tree_map(lambda new, old: (new + old) / 2, gradients, given["gradients"])
         if step.clips:
