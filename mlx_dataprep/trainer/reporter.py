@@ -50,8 +50,9 @@ class Reporter:
             sys.stdout.write(f"{_CLEAR_LINE}{label} {'█' * filled}{'░' * (_BAR_WIDTH - filled)} {count}\r")
         elif now - self._printed >= _LOG_SECONDS:
             self.note(f"{label} {count}")
+        self._guard.report.progress = (label, done, total, unit)
         if now - self._published >= _PUBLISH_SECONDS:
-            self._published, self._guard.report.progress = now, (label, done, total, unit)
+            self._published = now
             self._guard.publish()
 
     def steps_taken(self, steps: CheaperSteps, recurrence: str | None) -> None:
@@ -70,6 +71,7 @@ class Reporter:
         self._guard.trained_tokens += sums.tokens
         loss, speed = sums.loss / (sums.batches * self._job.ranks), sums.tokens / seconds
         self.note(f"{done:>7,}  train_loss {loss:6.3f}{_figures_text(sums.means)}  {speed:,.0f} trained tokens/s")
+        self.show_progress("Training", done, self._job.trainer.iters, "iteration")
         values = {
             "iteration": done,
             "train_loss": loss,

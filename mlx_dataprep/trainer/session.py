@@ -2,6 +2,7 @@
 
 import json
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,10 @@ def run_session(job: Job, model: Any, tokenizer: Any, optimizer: Any, reporter: 
         reporter.steps_taken(CheaperSteps(steps.lean, main.shares, main.shares_prompts), recurrence)
         if objective.needs_reference:
             attach_reference(job, model, exact, reporter)
+
+        if job.is_trial and exact:
+            trainer = replace(trainer, iters=trainer.iters * len(exact["train"].heaviest()))
+            job = replace(job, trainer=trainer)
 
         validator, done = Validator(job, model, objective, reporter), 0
         if trainer.train:

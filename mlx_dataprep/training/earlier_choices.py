@@ -1,5 +1,6 @@
 """Gives a resume the choices that its first part made, before its data is checked and its run is planned."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,6 +30,10 @@ def with_earlier_choices(settings: Settings, progress: Progress) -> Settings:
     if not earlier.options.train_on and (key := settings.mask_derived_from):
         progress.note(f"The run keeps the mask that it started with, so {key} is not applied.")
         settings = settings.without_derived_mask()
+    if (start := settings.trainer.resume_adapter_file) and os.path.abspath(
+        start
+    ) == earlier.trainer.resume_adapter_file:
+        settings = settings.with_values(resume_adapter_file=None)  # it may be gone or replaced; the record has its hash
     if earlier.keep_best and not (options.keep_best or options.early_stop):
         progress.note("The run was started with --keep-best, and continues with it.")
         settings = settings.with_values(keep_best=True)

@@ -84,7 +84,7 @@ def _trial_job(job: Job, rows: list[int]) -> Job:
     accumulation = min(job.trainer.grad_accumulation_steps, 2)
     trainer = replace(
         job.trainer,
-        iters=(2 + accumulation) * (2 if job.exact else 1),  # an exact mask can have two candidates for the peak
+        iters=2 + accumulation,  # for each of the heaviest batches
         grad_accumulation_steps=accumulation,
         steps_per_report=1,
         test=False,
