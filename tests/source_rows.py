@@ -1,11 +1,16 @@
-"""Reads files through `Source`, for the tests of each container."""
+"""Writes files and reads them back, for the tests of each container and each service."""
 
+import csv
 import gzip
+import json
+import zipfile
 from pathlib import Path
 
 import zstandard
+from support import read_jsonl
 
-from mlx_dataprep.settings.dataset import DatasetSpec
+from mlx_dataprep.checking.staging import stage
+from mlx_dataprep.settings.dataset import DatasetSpec, parse_mapping
 from mlx_dataprep.sources.raw import BadRow
 from mlx_dataprep.sources.rows import Source
 
@@ -42,3 +47,36 @@ def faults(name, data=None, **spec):
     source = Source(DatasetSpec(name, **spec))
     list(source)
     return source.faults
+
+
+def converted(path, *pairs, type="auto", gap=None, **options):
+    """A source as the check stages it. `pairs` are the values of --map."""
+    spec = DatasetSpec(str(path), type=type, mapping=parse_mapping(pairs), gap=gap)
+    return stage(spec, Path("staged.jsonl"), **options)
+
+
+def texts(staged):
+    """The texts of each staged conversation. No row may have been refused."""
+    assert [row.fault for row in staged.bad] == []
+    return [[message["content"] for message in row["messages"]] for row in read_jsonl(staged.path)]
+
+
+def write_json(name, value, **options):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text(json.dumps(value, ensure_ascii=False, **options), "utf-8")
+    return name
+
+
+def write_table(name, *rows):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    with open(name, "w", newline="", encoding="utf-8") as stream:
+        csv.writer(stream).writerows(rows)
+    return name
+
+
+def write_zip(name, files):
+    """`files` maps names to texts, or to values for JSON."""
+    with zipfile.ZipFile(name, "w", zipfile.ZIP_DEFLATED) as archive:
+        for member, content in files.items():
+            archive.writestr(member, content if isinstance(content, str | bytes) else json.dumps(content))
+    return name
