@@ -1,4 +1,4 @@
-"""Measures the peak memory and CPU time of `convert` for each container, at a usual size and at ten times that.
+"""Measures the peak memory and CPU time of `convert` for each container and export, at a usual size and at ten times that.
 
     python scripts/bench_sources.py [--rows 10000] [CONTAINER...]
 
@@ -16,6 +16,7 @@ import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import psutil
@@ -70,6 +71,51 @@ def write_xlsx(path: Path, rows: Rows) -> None:
             sheet.write(b"</sheetData></worksheet>")
 
 
+def posts(rows: Rows) -> Iterator[tuple[datetime, str, str]]:
+    """One endless chat, with a pause after every third answer."""
+    for number, row in enumerate(rows):
+        time = datetime(2000, 1, 1) + timedelta(hours=7 * (number // 3), minutes=number % 3)
+        yield from ((time, "Bo", row["question"]), (time, "Ann", row["answer"]))
+
+
+def write_whatsapp(path: Path, rows: Rows) -> None:
+    with path.open("w") as stream:
+        stream.writelines(f"{time:%d/%m/%Y, %H:%M} - {who}: {text}\n" for time, who, text in posts(rows))
+
+
+def write_telegram(path: Path, rows: Rows) -> None:
+    with path.open("w") as stream:
+        stream.write('{"type": "personal_chat", "id": 1, "messages": [')
+        for number, (time, who, text) in enumerate(posts(rows)):
+            message = {"id": number, "type": "message", "date": time.isoformat(), "from": who, "text": text}
+            stream.write("," * bool(number) + json.dumps(message, indent=1))
+        stream.write("]}")
+
+
+def write_chatgpt(path: Path, rows: Rows) -> None:
+    """An archive with one JSON array on one line."""
+    archive = zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1)
+    with archive, archive.open("conversations.json", "w") as stream:
+        for number, row in enumerate(rows):
+            turns = (("question", None, "user"), ("answer", "question", "assistant"))
+            nodes = {
+                key: {"parent": parent, "message": {"author": {"role": role}, "content": {"parts": [row[key]]}}}
+                for key, parent, role in turns
+            }
+            stream.write((b"," if number else b"[") + json.dumps({"mapping": nodes, "current_node": "answer"}).encode())
+        stream.write(b"]")
+
+
+def write_batch(path: Path, rows: Rows) -> None:
+    path.mkdir()
+    with (path / "requests.jsonl").open("w") as requests, (path / "results.jsonl").open("w") as results:
+        for number, row in enumerate(rows):
+            body = {"choices": [{"message": {"content": row["answer"]}}]}
+            print(json.dumps({"custom_id": str(number), "body": {"input": row["question"]}}), file=requests)
+            print(json.dumps({"custom_id": str(number), "response": {"body": body}}), file=results)
+
+
+MESSENGERS = {"whatsapp.txt": write_whatsapp, "telegram.json": write_telegram}
 WRITERS = {
     "lines.jsonl": text_file(lambda row: json.dumps(row) + "\n"),
     "together.jsonl": text_file(json.dumps),
@@ -78,6 +124,9 @@ WRITERS = {
     "table.csv": write_csv,
     "documents": write_documents,
     "workbook.xlsx": write_xlsx,
+    "chatgpt.zip": write_chatgpt,
+    "batch": write_batch,
+    **MESSENGERS,
 }
 
 
@@ -85,6 +134,7 @@ def convert(source: Path, out: Path) -> tuple[float, int]:
     """The command's CPU seconds, and the peak of its processes' resident memory together."""
     before, peak = resource.getrusage(resource.RUSAGE_CHILDREN), 0
     command = [sys.executable, "-m", "mlx_dataprep", "convert", str(source), "--out", str(out)]
+    command += ["--map", "assistant=Ann"] * (source.name in MESSENGERS)
     process = psutil.Popen(command, stdout=subprocess.DEVNULL)
     while process.poll() is None:
         with suppress(psutil.Error, subprocess.TimeoutExpired):

@@ -1,14 +1,14 @@
 """Turns the paths that the user named into sources, and opens each as JSONL blocks for the check."""
 
 import os
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mlx_dataprep.checking.joined_files import are_one_batch, as_one_source, is_joined_export
 from mlx_dataprep.errors import SourceError, UsageError
 from mlx_dataprep.findings import Fault
 from mlx_dataprep.model.files import ModelFiles
@@ -18,7 +18,7 @@ from mlx_dataprep.rules.row_settings import RowSettings
 from mlx_dataprep.settings.dataset import DatasetSpec
 from mlx_dataprep.settings.merge import Settings
 from mlx_dataprep.settings.mix import flag_spec, recipe_datasets
-from mlx_dataprep.sources.archives import is_archive, is_member, open_file
+from mlx_dataprep.sources.archives import is_archive, is_member
 from mlx_dataprep.sources.blocks import Block, described, survey
 from mlx_dataprep.sources.containers import needs_no_staging
 from mlx_dataprep.sources.export_layouts import export_files
@@ -30,6 +30,7 @@ from mlx_dataprep.sources.files import (
     find_files,
     folder_specs,
     is_folder,
+    names_in,
     split_of,
     suffix,
 )
@@ -39,7 +40,6 @@ if TYPE_CHECKING:
     from mlx_dataprep.checking.staging import Staged
 
 Data = Sequence[str] | Mapping[str, GivenRows | str]  # paths, or each split's rows or path
-_BATCH_ID = re.compile(rb'"(custom_id|key)"\s*:')
 
 
 @dataclass
@@ -84,11 +84,11 @@ class Input:
 def data_of(argument: Any) -> Data:
     """The data of a library call: a path, several, rows, or a map from split to a path or rows."""
     if argument is None or is_path(argument):
-        return [] if argument is None else [os.fspath(argument)]
+        return [os.fspath(argument)] if argument is not None else []
     if isinstance(argument, Iterator):
         first = list(islice(argument, 1))
         argument = [*first, *argument] if first and is_path(first[0]) else chain(first, argument)
-    if isinstance(argument, list | tuple | set) and argument and all(map(is_path, argument)):
+    if isinstance(argument, list | tuple | set) and all(map(is_path, argument)):
         return list(map(os.fspath, argument))
     return given_splits(argument)
 
@@ -100,7 +100,7 @@ def named_data(paths: Data, settings: Settings) -> list[str]:
         raise UsageError("The data is named twice, as an argument and with --data. Keep one.")
     if isinstance(paths, Mapping):
         return []
-    if len(paths) > len(SPLITS) and not is_one_export(paths):
+    if len(paths) > len(SPLITS) and not are_one_batch(paths):
         raise UsageError("Name at most three files: TRAIN VALID TEST. To merge more, use 'mlx-dataprep convert'.")
     if data and (recipe := settings.origin("data")) and not os.path.exists(data):
         beside = os.path.join(os.path.dirname(recipe), data)
@@ -125,7 +125,7 @@ def find_sources(paths: Data, settings: Settings, progress: Progress) -> Request
         request.notes.append(f"{name} is used in place of the recipe's datasets.")
     if isinstance(paths, Mapping):
         request.specs = [_given_spec(split, rows, settings) for split, rows in paths.items()]
-    elif len(paths) > 1 and is_one_export(paths):
+    elif len(paths) > 1 and are_one_batch(paths):
         request.specs = [as_one_source(paths, flag_spec(paths[0], "train", settings.options))]
     elif len(paths) == 1 and is_folder(paths[0]):
         request.specs = _in_folder(paths[0], settings, request.notes)
@@ -146,33 +146,6 @@ def _given_spec(split: str, rows: GivenRows | str, settings: Settings) -> Datase
     return replace(flag_spec(rows.file.name, into, settings.options), rows=rows)
 
 
-def _is_export(names: Iterable[str], *, only_batch: bool = False) -> bool:
-    """Whether each file is a service's whose rows are joined. A pipe cannot be looked into."""
-    for name in names:
-        if not (os.path.isfile(name) or is_member(name)) or suffix(name) not in (".jsonl", ".json", ".csv", ".txt"):
-            return False
-        with open_file(name) as stream:
-            if only_batch and not _BATCH_ID.search(stream.read(2**20)):
-                return False
-        from mlx_dataprep.checking.staging import export_shape, first_rows_of
-
-        shape = export_shape(first_rows_of(DatasetSpec(name)))
-        if not (shape and shape.joins_rows):
-            return False
-    return True
-
-
-def is_one_export(paths: Sequence[str]) -> bool:
-    """Whether the files are a batch's requests and results, and so not one for each split."""
-    return _is_export(paths, only_batch=True)
-
-
-def as_one_source(paths: Sequence[str], spec: DatasetSpec) -> DatasetSpec:
-    folder = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in paths])
-    folder = folder if any(map(os.path.isabs, paths)) else os.path.relpath(folder)
-    return replace(spec, path=folder, data_files=tuple(os.path.relpath(path, folder) for path in paths))
-
-
 def _is_hub_name(path: str) -> bool:
     from mlx_dataprep.sources.hub import is_hub_name
 
@@ -181,9 +154,10 @@ def _is_hub_name(path: str) -> bool:
 
 def _in_folder(folder: str, settings: Settings, notes: list[str]) -> list[DatasetSpec]:
     options = settings.options
-    own = {split: path for split in SPLITS if os.path.lexists(path := os.path.join(folder, f"{split}.jsonl"))}
+    paths = {split: os.path.join(folder, f"{split}.jsonl") for split in SPLITS}
+    own = {split: path for split, path in paths.items() if os.path.lexists(path) or is_member(path)}
     if own and options.type != DOCUMENTS:
-        for name in sorted(os.listdir(folder)):
+        for name in sorted(names_in(folder)):
             split = split_of(name) if suffix(name) in SUFFIXES and not name.startswith(".") else None
             if not split or split in own:
                 continue
@@ -198,7 +172,7 @@ def _in_folder(folder: str, settings: Settings, notes: list[str]) -> list[Datase
         return [flag_spec(path, split, options) for split, path in own.items()]
     spec, passed_over = flag_spec(folder, "train", options), list[str]()
     names = find_files(spec, passed_over)
-    is_export = bool(export_files(names)) or (spec.type != DOCUMENTS and _is_export(names[:1]))
+    is_export = bool(export_files(names)) or (spec.type != DOCUMENTS and is_joined_export(names[0]))
     if not (spec.type or is_export or is_archive(folder)):
         if suffix(names[0]) in MARKDOWN_SUFFIXES:
             raise SourceError(f"{folder} has no train.jsonl. To read each file as a text row, add --type {DOCUMENTS}.")

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from mlx_dataprep.checking.inputs import as_one_source, is_one_export
+from mlx_dataprep.checking.intake import Converted, Intake
+from mlx_dataprep.checking.joined_files import are_one_batch, as_one_source
 from mlx_dataprep.checking.rejected import RejectedWriter
 from mlx_dataprep.checking.report import Report
-from mlx_dataprep.checking.staging import Converted, Intake
 from mlx_dataprep.checking.tally import Tally
 from mlx_dataprep.errors import UsageError, did_you_mean
 from mlx_dataprep.findings import Fault, place
@@ -87,7 +87,7 @@ def convert_sources(
     progress: Progress = SILENT,
 ) -> Conversion:
     _validate(out, drop, fix)
-    if len(specs) > 1 and is_one_export(paths := [spec.path for spec in specs]):
+    if len(specs) > 1 and are_one_batch(paths := [spec.path for spec in specs]):
         specs = [as_one_source(paths, specs[0])]
     intakes = [Intake(spec, keep=keep, max_line_bytes=max_line_bytes, fix=fix, progress=progress) for spec in specs]
     inputs = [file_on_disk(path) for intake in intakes for path in intake.source.paths]

@@ -7,11 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from mlx_dataprep.errors import UsageError, closest, did_you_mean, first_line
-from mlx_dataprep.findings import Fault, Remedy, quoted
-from mlx_dataprep.formats.detect import conversion, detect_type, kind_of, looks_like
+from mlx_dataprep.findings import Fault, quoted
+from mlx_dataprep.formats.detect import detect_type, kind_of, looks_like
 from mlx_dataprep.formats.fields import (
     Fields,
-    MissingField,
     Reading,
     Unconvertible,
     as_json_text,
@@ -22,6 +21,13 @@ from mlx_dataprep.formats.fields import (
     unpacked,
 )
 from mlx_dataprep.formats.messages import MEDIA_FIELDS, MEDIA_HINT
+from mlx_dataprep.formats.mismatches import (
+    is_whole_table,
+    no_such_column,
+    transcript_advice,
+    undetected,
+    with_other_type,
+)
 from mlx_dataprep.formats.native import Features
 from mlx_dataprep.formats.registry import SHAPES, TYPES, Shape, builtin_name, custom_type
 from mlx_dataprep.formats.speakers import ROLES, SKIP, prepare_roles, skip_notes
@@ -83,7 +89,7 @@ class Converter:
 
     def choose(self, file: str, sample: Sequence[Any]) -> None:
         """Detect the file's type, if that is `auto`."""
-        if len(sample) == 1 and not self._custom and _is_whole_table(sample[0]):
+        if len(sample) == 1 and not self._custom and is_whole_table(sample[0]):
             raise UsageError(
                 f"{file} holds a whole table as one object, as pandas saves it by default. Save it a row at a time:"
                 " to_json(path, orient='records', lines=True)"
@@ -92,10 +98,10 @@ class Converter:
             sample = [self._with_standard_names(row) for row in sample]
             self.type = self._detected(sample)
             if self.type is None:
-                advice = _transcript_advice(sample, self._spec.mapping)
-                raise UsageError(f"{file}: {advice}" if advice else _undetected(file, sample, self._spec.mapping))
+                advice = transcript_advice(sample, self._spec.mapping)
+                raise UsageError(f"{file}: {advice}" if advice else undetected(file, sample, self._spec.mapping))
         may_be_messages = self.type is None or (self._spec.type == "auto" and self.type == "text")
-        if may_be_messages and (advice := _transcript_advice(sample, self._spec.mapping)):
+        if may_be_messages and (advice := transcript_advice(sample, self._spec.mapping)):
             self._advice["transcript"] = advice
 
     def _detected(self, sample: list[Any]) -> str | None:
@@ -160,7 +166,7 @@ class Converter:
         try:
             result = TYPES[name].convert(fields)
         except Unconvertible as error:
-            raise _with_other_type(error, value, name, reading.mapping) from None
+            raise with_other_type(error, value, name, reading.mapping) from None
         if "text" not in result:
             for field in MEDIA_FIELDS:
                 if fields.get(field) not in (None, "", [], "[]"):
@@ -233,9 +239,9 @@ class Converter:
         """Refuse a mapping of one of these fields to a column that the sample lacks."""
         names = column_names(sample)
         for name, column in self.reading.mapping.items():
-            if name in fields and column and (complaint := _no_such_column(name, column, names)):
+            if name in fields and column and (complaint := no_such_column(name, column, names)):
                 parts = column.split("+") if name == "order" else [column]
-                if any(_no_such_column(name, part.strip(), names) for part in parts):
+                if any(no_such_column(name, part.strip(), names) for part in parts):
                     raise UsageError(f"{self._spec.path}: {complaint}")
 
     def verify_mapping(self, sample: Sequence[Any], *, complete: bool) -> None:
@@ -249,7 +255,7 @@ class Converter:
             if name in reading.found or column in ("", name) or name in unused_is_fine:
                 continue
             # A role's name is a value, not a field.
-            if name not in ROLES and (complaint := _no_such_column(name, column, column_names(sample))):
+            if name not in ROLES and (complaint := no_such_column(name, column, column_names(sample))):
                 raise UsageError(f"{self._spec.path}: {complaint}")
             where = f"{self._spec.path}: {name}={column} is mapped, but"
             if name in reading.asked or name in ROLES:
@@ -258,46 +264,6 @@ class Converter:
             elif self._converted or closest(name, reading.asked):
                 hint = did_you_mean(name, reading.asked) or " Remove it, or choose another --type."
                 raise UsageError(f"{where} the type {self.type} has no field {quoted(name)}.{hint}")
-
-
-def _with_other_type(error: Unconvertible, row: Json, name: str, mapping: dict[str, str]) -> Unconvertible:
-    """The error, with a hint at another type if the row looks like one."""
-    other = looks_like(row, mapping)
-    if not other or TYPES[other].convert is TYPES[name].convert:
-        return error
-    if isinstance(error, MissingField):
-        return Unconvertible(error.fault.message, f"The row looks like {other}, not {name}. {error.fault.hint}")
-    if (
-        TYPES[name].convert is TYPES["messages"].convert
-        and other in ("anthropic", "gemini")
-        and error.fault.rule == "invalid-record"
-    ):
-        hint = f"The row looks like {other}. Use {{}}."
-        return Unconvertible.of(error.fault.offering(Remedy.safe(type=other), hint=hint))
-    return error
-
-
-def _transcript_advice(sample: Sequence[Any], mapping: dict[str, str]) -> str | None:
-    """If the rows seem to be one message each, a sentence with the flags that read them so."""
-    advice = TYPES["transcript"].advice
-    if advice and sample and looks_like(sample[0], mapping) == "transcript":
-        return advice.sentence.format(flags=conversion("transcript", list(sample), mapping))
-    return None
-
-
-def _is_whole_table(row: Any) -> bool:
-    """Whether this object is a whole table as pandas saves it: keyed by row number, or by column and then row."""
-    if not (isinstance(row, dict) and row and all(isinstance(part, dict) and part for part in row.values())):
-        return False
-    return all(map(str.isdecimal, row)) or all(key.isdecimal() for part in row.values() for key in part)
-
-
-def _no_such_column(name: str, column: str, names: list[str]) -> str | None:
-    if {fold(column), fold(column.partition(".")[0])} & {"", *map(fold, names)}:
-        return None
-    swapped = f" Write --map {column}={name}: your own name comes last." if name in map(fold, names) else ""
-    advice = swapped or f"{did_you_mean(column, names)} The fields are {listed(names)}."
-    return f"{name}={column} is mapped, but no row has {quoted(column)}.{advice}"
 
 
 def _with_message_lists(row: Json) -> Json:
@@ -317,23 +283,3 @@ def _typed_cells(row: Cells) -> Json:
     if str(result.get("label")).lower() in ("true", "false"):
         result["label"] = as_switch(result["label"])
     return result
-
-
-def _undetected(file: str, sample: Sequence[Any], mapping: dict[str, str]) -> str:
-    names = column_names(sample)
-    if not names:
-        return f"{file}: its rows have no fields. A row is a JSON object, a list of messages, or text."
-    for name, column in mapping.items():
-        if complaint := _no_such_column(name, column, names):
-            return f"{file}: {complaint}"
-    if is_stream(list(sample), mapping):
-        return (
-            f"{file} seems to hold one message per row, without conversations' ids. To cut it at its pauses, add:"
-            " --type transcript --gap 6h --map assistant=NAME"
-        )
-    header = " If those are a row's cells, add a header line above them." if isinstance(sample[0], Cells) else ""
-    return (
-        f"{file}: found neither a conversation, nor a question with its answer, nor a text among the fields"
-        f" {listed(names, 20)}. Say where they are: --map question=COLUMN --map answer=COLUMN, or --map"
-        f" messages=COLUMN, or --map text=COLUMN, with --map label=COLUMN to classify it.{header}"
-    )

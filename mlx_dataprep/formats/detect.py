@@ -61,7 +61,3 @@ def conversion(name: str, rows: list[Any], mapping: dict[str, str] | None = None
 
     advice = TYPES[name].advice
     return advice.remedy(rows, mapping or {}) if advice and advice.remedy else Remedy.safe(type=name)
-
-
-def conversion_flags(name: str, rows: list[Any], mapping: dict[str, str] | None = None) -> str:
-    return str(conversion(name, rows, mapping))

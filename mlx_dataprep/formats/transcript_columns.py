@@ -162,12 +162,11 @@ def transcript_flags(rows: list[Any], mapping: dict[str, str]) -> Remedy:
     """The flags that these rows probably need. They are safe if no column and no speaker's role is a guess."""
     names = column_names(rows)
     columns = guess_columns(names, mapping)
-    order = None if "order" in mapping else guess_order(rows, mapping | columns)
-    columns |= {"order": order.columns} if order and order.is_certain else {}
-    columns |= guess_privacy(rows, mapping | columns)
     pairs = list(columns.items())
-    is_safe = len(rows) > 1  # one row shows too few speakers
-    if is_safe:
+    if is_safe := len(rows) > 1:  # one row shows too little of the speakers and the other columns
+        order = None if "order" in mapping else guess_order(rows, mapping | columns)
+        columns |= {"order": order.columns} if order and order.is_certain else {}
+        pairs = list((columns | guess_privacy(rows, mapping | columns)).items())
         reading = Reading(mapping)
         prepare_roles(reading)
         speakers = {cell.lower(): cell for cell in _cells(rows, (columns | mapping)["role"]) if cell}

@@ -63,6 +63,12 @@ def is_folder(path: str) -> bool:
     return os.path.isdir(path) or is_archive(path)
 
 
+def names_in(folder: str) -> list[str]:
+    if not is_archive(folder):
+        return os.listdir(folder)
+    return list({os.path.relpath(name, folder).partition(os.sep)[0] for name in members_of(folder)})
+
+
 def find_files(spec: DatasetSpec, notes: list[str] | None = None) -> list[str]:
     """The source's local files, in reading order. `notes` gains a sentence for what a folder holds besides."""
     expand_home(spec.path)  # only to refuse an unknown ~user: a Path would respell the name, which manifests record

@@ -16,7 +16,7 @@ from mlx_dataprep.records import SPLITS, SourceFile
 from mlx_dataprep.sources.columnar import as_json
 from mlx_dataprep.sources.files import SPLIT_NAMES
 from mlx_dataprep.sources.json_files import read_json_lines
-from mlx_dataprep.sources.raw import BadRow, FileContext, Row
+from mlx_dataprep.sources.raw import BadRow, FileContext, RawRow, Row
 from mlx_dataprep.storage.atomic import writing
 
 _WAYS = "Pass a path, a list or iterator of rows, a Dataset, a DataFrame, or a dict from split to one of these."
@@ -45,8 +45,9 @@ class GivenRows:
         """A row's line is its number."""
         self._spool.seek(0)
         for row in read_json_lines(file, iter(self._spool), []):
-            is_broken = not isinstance(row, BadRow) and row.line in self._faults
-            yield BadRow(self._faults[row.line].at(file.name, row.line), b"null") if is_broken else row  # type: ignore[union-attr]
+            if isinstance(row, RawRow) and row.line in self._faults:
+                row = BadRow(self._faults[row.line].at(file.name, row.line), b"null")
+            yield row
 
 
 def _is_instance(value: Any, module: str, *classes: str) -> bool:
@@ -59,12 +60,24 @@ def _each_row(rows: Any) -> Iterable[Any]:
     if _is_instance(rows, "pandas", "DataFrame"):
         if not rows.columns.is_unique:
             raise UsageError("Two columns of the DataFrame have one name. Give each its own.")
-        return (as_json(dict(zip(rows.columns, row, strict=True))) for row in rows.itertuples(index=False, name=None))
+        cells = rows.itertuples(index=False, name=None)
+        return (as_json(_without_pandas(dict(zip(rows.columns, row, strict=True)))) for row in cells)
     if _is_instance(rows, "datasets", "Dataset", "IterableDataset"):
         return map(as_json, rows.with_format(None) if getattr(rows, "format", {}).get("type") != "custom" else rows)
     if isinstance(rows, bytes | Mapping) or not isinstance(rows, Iterable):
         raise UsageError(f"Cannot read rows from a {type(rows).__name__}. {_WAYS}")
     return rows
+
+
+def _without_pandas(value: Any) -> Any:
+    """A cell with lists for arrays, and None for pandas' missing values."""
+    pandas = sys.modules["pandas"]
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {key: _without_pandas(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_without_pandas, value))
+    return None if value is pandas.NA or value is pandas.NaT else value
 
 
 def _plain(value: Any) -> Any:

@@ -25,6 +25,7 @@ _STYLES = tuple(
         rf"\[(?P<before>){_CLOCK}{_AFTER}, {_DATE}\] ",  # copied from the web app
     )
 )
+_ANDROID = _STYLES[1]
 _AUTHOR = re.compile(r"([^\n\"“„«]{1,80}?):(?: |$)")
 # Each language's words for the parts of the day, without spaces and dots.
 _AFTERNOON = re.compile(
@@ -44,6 +45,7 @@ class _Start(NamedTuple):
     sent: str
     author: str
     text: str
+    is_ios: bool = False
 
 
 def without_direction_marks(text: str) -> str:
@@ -60,7 +62,8 @@ def _start(line: str, style: re.Pattern[str]) -> _Start | None:
     sent = f"{date} {_hour(found):02}:{int(found['minute']):02}:{int(found['second'] or 0):02}"
     if not (author := _AUTHOR.match(head, found.end())):
         return _Start(sent, "", line[found.end() :])
-    return _Start(sent, without_direction_marks(author[1]).removeprefix("~").strip(), line[author.end() :])
+    name = without_direction_marks(author[1]).removeprefix("~").strip()
+    return _Start(sent, name, line[author.end() :], is_ios=style is not _ANDROID)
 
 
 def _hour(found: re.Match[str]) -> int:
@@ -111,10 +114,5 @@ def _message(file: FileContext, line: int, start: _Start, raw: list[bytes], size
         except UnicodeDecodeError:
             yield file.bad_encoding(line, data)
         else:
-            row = {
-                "service": "whatsapp",
-                "sent": start.sent,
-                "author": start.author,
-                "text": start.text + line_end + rest,
-            }
-            yield RawRow(file.name, line, row)
+            row = start._replace(text=start.text + line_end + rest)._asdict()
+            yield RawRow(file.name, line, {"service": "whatsapp", **row})

@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 from support import chat, read_jsonl, write_jsonl
 
-from mlx_dataprep.checking.staging import SAMPLE_ROWS, stage
+from mlx_dataprep.checking.intake import SAMPLE_ROWS
+from mlx_dataprep.checking.staging import stage
 from mlx_dataprep.errors import SourceError
 from mlx_dataprep.settings.dataset import DatasetSpec
 
@@ -49,7 +50,7 @@ def test_a_mapped_column_may_first_appear_late():
 
 
 def test_bad_rows_cannot_fill_the_memory(monkeypatch):
-    monkeypatch.setattr("mlx_dataprep.checking.staging._BAD_BYTES", 2000)
+    monkeypatch.setattr("mlx_dataprep.checking.staging.MAX_BAD_BYTES", 2000)
     write_jsonl(Path("a.jsonl"), [b"oops"] * 10)
     with pytest.raises(SourceError, match=r"a\.jsonl:1: invalid-json"):
         stage(DatasetSpec("a.jsonl"), TARGET)

@@ -1,11 +1,9 @@
 """Exports of WhatsApp, Telegram, Slack and Discord, and streams that are cut at their pauses."""
 
-from contextlib import suppress
+import random
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from source_rows import SAVED, converted, texts, write_json, write_table, write_zip
 from support import chat, read_jsonl
 
@@ -26,23 +24,23 @@ def whatsapp(*lines, name="chat.txt"):
 @pytest.mark.parametrize(
     "starts",
     [
-        ("3/1/26, 11:58\u202fAM - ", "3/1/26, 12:02\u202fPM - ", "3/14/26, 11:59\u202fPM - ", "3/15/26, 12:01\u202fAM - "),
-        ("01/03/2026, 11:58 - ", "01/03/2026, 12:02 - ", "14/03/2026, 23:59 - ", "15/03/2026, 00:01 - "),
-        ("[01.03.26, 11:58:00] ", "[01.03.26, 12:02:00] ", "\u200e[14.03.26, 23:59:00] ", "[15.03.26, 00:01:00] "),
-        ("1/3/26 11:58 a.\xa0m. - ", "1/3/26 12:02 p.\xa0m. - ", "14/3/26 11:59 p.\xa0m. - ", "15/3/26 12:01 a.\xa0m. - "),
-        ("1.3.2026 klo 11.58 - ", "1.3.2026 klo 12.02 - ", "14.3.2026 klo 23.59 - ", "15.3.2026 klo 0.01 - "),
-        ("01-03-2026 11:58 - ", "01-03-2026 12:02 - ", "14-03-2026 23:59 - ", "15-03-2026 00:01 - "),
-        ("2026/3/1 上午11:58 - ", "2026/3/1 中午12:02 - ", "2026/3/14 晚上11:59 - ", "2026/3/15 凌晨12:01 - "),
-        ("[2026. 3. 1. 오전 11:58:00] ", "[2026. 3. 1. 오후 12:02:00] ", "[2026. 3. 14. 오후 11:59:00] ", "[2026. 3. 15. 오전 12:01:00] "),
-        ("١\u200f/٣\u200f/٢٠٢٦، ١١:٥٨ ص - ", "١\u200f/٣\u200f/٢٠٢٦، ١٢:٠٢ م - ", "١٤\u200f/٣\u200f/٢٠٢٦، ١١:٥٩ م - ", "١٥\u200f/٣\u200f/٢٠٢٦، ١٢:٠١ ص - "),
-        ("01.03.26, 11:58 vorm. - ", "01.03.26, 12:02 mittags - ", "14.03.26, 11:59 nachts - ", "15.03.26, 12:01 nachts - "),
-        ("01/03/2026 11:58:00: ", "01/03/2026 12:02:00: ", "14/03/2026 23:59:00: ", "15/03/2026 00:01:00: "),
-        ("[11:58, 01/03/2026] ", "[12:02, 01/03/2026] ", "[23:59, 14/03/2026] ", "[00:01, 15/03/2026] "),
-        ("26/02/28 11:58 - ", "26/02/28 12:02 - ", "26/03/31 23:59 - ", "26/04/01 00:01 - "),
+        "3/1/26, 11:58\u202fAM - |3/1/26, 12:02\u202fPM - |3/14/26, 11:59\u202fPM - |3/15/26, 12:01\u202fAM - ",
+        "01/03/2026, 11:58 - |01/03/2026, 12:02 - |14/03/2026, 23:59 - |15/03/2026, 00:01 - ",
+        "[01.03.26, 11:58:00] |[01.03.26, 12:02:00] |\u200e[14.03.26, 23:59:00] |[15.03.26, 00:01:00] ",
+        "1/3/26 11:58 a.\xa0m. - |1/3/26 12:02 p.\xa0m. - |14/3/26 11:59 p.\xa0m. - |15/3/26 12:01 a.\xa0m. - ",
+        "1.3.2026 klo 11.58 - |1.3.2026 klo 12.02 - |14.3.2026 klo 23.59 - |15.3.2026 klo 0.01 - ",
+        "01-03-2026 11:58 - |01-03-2026 12:02 - |14-03-2026 23:59 - |15-03-2026 00:01 - ",
+        "2026/3/1 上午11:58 - |2026/3/1 中午12:02 - |2026/3/14 晚上11:59 - |2026/3/15 凌晨12:01 - ",
+        "[2026. 3. 1. 오전 11:58] |[2026. 3. 1. 오후 12:02] |[2026. 3. 14. 오후 11:59] |[2026. 3. 15. 오전 12:01] ",
+        "١\u200f/٣\u200f/٢٠٢٦، ١١:٥٨ ص - |١/٣/٢٠٢٦، ١٢:٠٢ م - |١٤/٣/٢٠٢٦، ١١:٥٩ م - |١٥/٣/٢٠٢٦، ١٢:٠١ ص - ",
+        "01.03.26, 11:58 vorm. - |01.03.26, 12:02 mittags - |14.03.26, 11:59 nachts - |15.03.26, 12:01 nachts - ",
+        "01/03/2026 11:58:00: |01/03/2026 12:02:00: |14/03/2026 23:59:00: |15/03/2026 00:01:00: ",
+        "[11:58, 01/03/2026] |[12:02, 01/03/2026] |[23:59, 14/03/2026] |[00:01, 15/03/2026] ",
+        "26/02/28 11:58 - |26/02/28 12:02 - |26/03/31 23:59 - |26/04/01 00:01 - ",
     ],
-)  # fmt: skip
+)
 def test_whatsapp_in_each_locale(starts):
-    lines = [f"{start}{who}: {text}" for start, (who, text) in zip(starts, SAID, strict=True)]
+    lines = [f"{start}{who}: {text}" for start, (who, text) in zip(starts.split("|"), SAID, strict=True)]
     assert texts(converted(whatsapp(*lines), ANN, gap="10m")) == LAMP
 
 
@@ -126,11 +124,11 @@ PIECES = [
 ]
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck))
-@given(st.lists(st.sampled_from(PIECES) | st.text(max_size=4), max_size=12), st.sampled_from(["\n", ""]))
-def test_no_chat_file_causes_a_traceback(pieces, joint):
-    with suppress(DataprepError):
-        for row in read_jsonl(converted(whatsapp(*ANDROID[:4], joint.join(pieces)), ANN).path):
+def test_a_damaged_chat_gives_whole_exchanges_or_findings():
+    chance = random.Random(0)
+    for _ in range(60):
+        pieces = [piece[chance.choice([0, 0, 1, 5]) :] for piece in chance.choices(PIECES, k=12)]
+        for row in read_jsonl(converted(whatsapp(*ANDROID[:4], chance.choice(["\n", ""]).join(pieces)), ANN).path):
             roles = [message["role"] for message in row["messages"]]
             assert roles == ["user", "assistant"] * (len(roles) // 2)
 
@@ -207,7 +205,10 @@ def test_slack_threads_names_and_channels_named_like_splits(speaker, as_zip):
 
 
 def test_discord_table_newest_first():
-    rows = [[len(who), f"{who}#0001", f"{time}.0000000+01:00", text, "", ""] for time, (who, text) in zip(TIMES, SAID)]  # noqa: B905
+    rows = [
+        [len(who), f"{who}#0001", f"{time}.0000000+01:00", text, "", ""]
+        for time, (who, text) in zip(TIMES, SAID, strict=True)
+    ]
     rows += [[3, "Ann#0001", TIMES[1], "Pinned a message.", "", ""], [3, "Ann#0001", TIMES[1], "", "a.png", ""]]
     header = ["AuthorID", "Author", "Date", "Content", "Attachments", "Reactions"]
     assert texts(converted(write_table("general.csv", header, *reversed(rows)), ANN)) == LAMP

@@ -209,9 +209,15 @@ TRACES = [
     (json.dumps([user("Hi")]), json.dumps("Hello")),
     ({"messages": [user("Hi")], "model": "m"}, openai_result(0, "Hello")["response"]["body"]),
     ({"args": [], "kwargs": {"messages": [user("Hi")]}}, [{"type": "text", "text": "Hello"}]),
-    ({"messages": [[langchain("HumanMessage", "Hi")]]}, {"generations": [[{"message": langchain("AIMessage", "Hello")}]]}),
-    ({"messages": [user("Hi")]}, {"messages": [{"type": "human", "content": "Hi"}, {"type": "ai", "content": "Hello"}]}),
-]  # fmt: skip
+    (
+        {"messages": [[langchain("HumanMessage", "Hi")]]},
+        {"generations": [[{"message": langchain("AIMessage", "Hello")}]]},
+    ),
+    (
+        {"messages": [user("Hi")]},
+        {"messages": [{"type": "human", "content": "Hi"}, {"type": "ai", "content": "Hello"}]},
+    ),
+]
 
 
 @pytest.mark.parametrize(("request_", "response"), TRACES)

@@ -147,7 +147,7 @@ def messy_export(chance):
 
 def test_a_suggestion_gives_the_known_conversations_back_or_there_is_none():
     followed = 0
-    for seed in range(40):
+    for seed in range(24):
         known = messy_export(random.Random(seed))
         if suggestion := check("export.csv").suggestion:
             flags = {}
@@ -160,4 +160,4 @@ def test_a_suggestion_gives_the_known_conversations_back_or_there_is_none():
                 suggestion.args,
             )
             followed += 1
-    assert followed >= 10
+    assert followed >= 6

@@ -76,6 +76,8 @@ def exchange(fields: Fields, request: Any, response: Any) -> Json:
     if request.get("previous_response_id") or any(text_at(item, "type") == "item_reference" for item in items):
         leave_out("answer{s} without their earlier turns", "The request continues a conversation that the server kept.")
     answer = answer[len(items) :] if answer[: len(items)] == items else answer  # an agent returns its whole state
+    if dig(response, "stop_reason") and text_at(items[-1] if items else {}, "role") == "assistant" and answer:
+        items, answer = items[:-1], [_continued(items[-1], answer[0]), *answer[1:]]
     system = [{"role": "system", "content": request[key]} for key in ("instructions", "system") if request.get(key)]
     row = chat_of_items(
         fields, [*system, *items, *answer], unpacked(request.get("tools") or request.get("functions"), "tools")
@@ -86,6 +88,14 @@ def exchange(fields: Fields, request: Any, response: Any) -> Json:
     ):
         leave_out("failed request{s}", "The response holds no answer.")
     return row
+
+
+def _continued(start: Json, answer: Any) -> Json:
+    """An answer of Anthropic's, with the start that the request gave it."""
+    parts = (
+        each if isinstance(each, list) else [each or ""] for each in (start.get("content"), dig(answer, "content"))
+    )
+    return (answer if isinstance(answer, dict) else {}) | _answer([block for part in parts for block in part])
 
 
 def _candidate(response: Any) -> list[Json]:

@@ -120,7 +120,8 @@ def claude(fields: Fields) -> Json:
     if len(by_id) == len(messages) and any(parent in by_id for parent in parents.values() if parent):
         leaf = fields.get("current_leaf_message_uuid")
         if not isinstance(leaf, str) or leaf not in by_id:
-            leaves = [key for key in reversed(by_id) if key not in set(parents.values())] or list(by_id)
+            answered = set(parents.values())
+            leaves = [key for key in reversed(by_id) if key not in answered] or list(by_id)
             leaf = max(leaves, key=lambda key: text_at(by_id[key], "created_at"))
         messages = [by_id[key] for key in branch(parents, leaf)]
         fields.reading.omitted[_OTHER_BRANCH] += len(by_id) - len(messages)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from mlx_dataprep.formats.fields import Fields, LeftOut, Unconvertible, as_json_text, unpacked
+from mlx_dataprep.formats.names import QUESTION
 from mlx_dataprep.formats.services.api_calls import exchange, require_success
 from mlx_dataprep.formats.services.values import dig, list_at, objects_at, text_at
 from mlx_dataprep.records import Json
@@ -13,6 +14,10 @@ _INPUT = ("input", "inputs", "request", "request_body", "attributes.input.value"
 _OUTPUT = ("output", "outputs", "response", "response_body", "attributes.output.value")
 _STEP = ("type", "run_type", "span_kind")
 _OTHER_STEPS = ("span", "event", "chain", "tool", "retriever", "agent", "embedding", "evaluator", "guardrail", "parser")
+_OWN_COLUMNS = {  # Langfuse's, in its tables and in its storage exports
+    *("projectId", "traceId", "parentObservationId", "bookmarked", "completionStartTime", "totalCost"),
+    *("project_id", "parent_observation_id", "completion_start_time", "usage_details"),
+}
 _NAMES_A_ROLE = re.compile(r"""\\*["'](role|type|lc)\\*["']\s*:""")
 _LANGCHAIN_ROLES = {"human": "user", "ai": "assistant", "system": "system", "tool": "tool"}
 _MOST_LAYERS = 3
@@ -34,6 +39,8 @@ def is_trace(fields: Fields) -> bool:
     """Whether the row's input is a conversation that waits for an answer, and no other type reads it as one."""
     if fields.has("instruction"):
         return False
+    if "input" in fields.row and "output" in fields.row and len(_OWN_COLUMNS.intersection(fields.row)) > 1:
+        return True
     cell, output = fields.get(*_INPUT, "messages"), fields.get(*_OUTPUT)
     is_response = bool(dig(output, "choices") or dig(output, "stop_reason"))
     if isinstance(cell, str):
@@ -71,6 +78,8 @@ def _request(value: Any) -> Json:
     """The input as an API's request. Around LangChain, Langfuse lists the tools among the messages."""
     if isinstance(value, dict) and isinstance(value.get("kwargs"), dict) and "lc" not in value:
         value = value["kwargs"]  # the arguments of a traced function
+    if isinstance(value, dict) and len(value) == 1 and next(iter(value)) in QUESTION:
+        [value] = value.values()
     if isinstance(value, dict) and "role" not in value:
         request = dict(value)
     else:

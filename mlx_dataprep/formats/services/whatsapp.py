@@ -48,7 +48,7 @@ class WhatsApp(Messenger):
             text = "" if rest.strip() and first.startswith(rest.strip()) else rest  # a document repeats its name
         elif mark and _STUB.fullmatch(without_direction_marks(last)):
             text = "" if _is_file_name(before) else without_direction_marks(before)
-        elif marked.lstrip("\u200f").startswith(_BY_THE_APP) and not marked.lstrip(_BY_THE_APP).startswith("@"):
+        elif row.value.get("is_ios") and marked.lstrip("\u200f").startswith(_BY_THE_APP) and not text.startswith("@"):
             raise LeftOut(NOTICE if len(text.split()) > 3 else ATTACHMENT)
         elif mark and _is_file_name(before):
             text = ""
