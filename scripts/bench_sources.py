@@ -1,4 +1,4 @@
-"""Measures the peak memory and CPU time of `convert` for each container and export, at a usual size and at ten times that.
+"""Measures the peak memory and CPU time of `convert` for each kind of source, at a usual size and ten times that.
 
     python scripts/bench_sources.py [--rows 10000] [CONTAINER...]
 

@@ -81,7 +81,7 @@ def _seconds(text: str, date_order: str = DAY_FIRST) -> float:
         return math.nan
     if isinstance(key.value, timedelta):
         return key.value.total_seconds()
-    units = (unit for unit in (1, 10**3, 10**6, 10**9) if 10**8 * unit <= key.value < 10**11 * unit)  # type: ignore[operator]
+    units = (unit for unit in (1, 10**3, 10**6, 10**9) if 10**8 * unit <= key.value < 10**11 * unit)
     return float(key.value) / next(units, math.nan) + _UNIX_1904
 
 
