@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from mlx_dataprep.checking.conversion_advice import with_speakers_in_hints
 from mlx_dataprep.checking.demands import Demands
 from mlx_dataprep.checking.engines import Tokenizers
 from mlx_dataprep.checking.hash_index import Rows
+from mlx_dataprep.checking.incurable import incurable
 from mlx_dataprep.checking.inputs import Input, ResolvedData
 from mlx_dataprep.checking.parsed_row import Flag
 from mlx_dataprep.checking.planning import RunPlan, plan_run
@@ -115,7 +117,8 @@ def run_check(
         late = [*selection.faults, *selector.split_faults(settings), *run.faults]
         tally = Tally(policy, options.max_findings)
         tally.add(early)
-        tally.add_rows(table, selection.rejected, None if after else row_settings)
+        tries_fixes = None if after else partial(incurable, table, settings=row_settings, tokenizers=tokenizers)
+        tally.add_rows(table, selection.rejected, tries_fixes)
         tally.add(late)
 
         limit, changes = row_settings.limit if model else None, summary.changes(table, selection)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from mlx_dataprep.checking.edits import Editor
+from mlx_dataprep.checking.engines import Tokenizers
 from mlx_dataprep.checking.hash_index import Rows
 from mlx_dataprep.checking.parsed_row import parse_row
 from mlx_dataprep.checking.row_table import RowTable
@@ -14,19 +15,22 @@ from mlx_dataprep.rules.registry import Reads, rules
 from mlx_dataprep.rules.row_settings import RowSettings
 
 
-def incurable(table: RowTable, entries: Rows, settings: RowSettings) -> Iterator[int]:
+def incurable(table: RowTable, entries: Rows, settings: RowSettings, tokenizers: Tokenizers | None) -> Iterator[int]:
     """The positions of the fault entries that get their rule's hint, which offers its fix, and that it cannot cure.
 
-    The rules that need a model try their fixes themselves.
+    The rules about the template try their fixes themselves.
     """
     faults = table.row_faults.faults
     for name in {faults[number].rule for number in set(entries["fault"].tolist())}:
         rule = rules()[name]
-        if not rule.fix or rule.needs_model or rule.reads not in (Reads.STRUCTURE, Reads.TEXT) or name in settings.fix:
+        if not rule.fix or rule.reads not in (Reads.STRUCTURE, Reads.TEXT) or name in settings.fix:
             continue
         offers = np.array([fault.rule == name and not fault.hint for fault in faults])
         positions = np.flatnonzero(offers[entries["fault"]])
-        row_rules = RowRules(replace(settings, fix=(name,), system=None, remove=()))
+        if not len(positions):
+            continue
+        engine = tokenizers.reference if tokenizers and rule.needs_model else None
+        row_rules = RowRules(replace(settings, fix=(name,), system=None, remove=()), engine)
         editor = Editor(row_rules)
         for position, line in table.lines(entries["row"][positions]):
             if any(fault.rule == name for fault in editor.edited(parse_row(line, row_rules)).faults):

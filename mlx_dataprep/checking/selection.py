@@ -48,6 +48,14 @@ class Selection:
     labels: Labels | None = None
     unsampled: int = 0  # the training rows that --max-rows passes over
 
+    @cached_property
+    def written(self) -> Rows:
+        """For each row of the table, whether it is in a split."""
+        marked = np.zeros(len(self.rejected), bool)
+        for rows in self.splits.values():
+            marked[rows] = True
+        return marked
+
 
 def shape_of(table: RowTable, rows: Rows, exact: bool) -> SplitShape:
     """What decides the rows' batches. Under an exact mask, their number of keys does not."""

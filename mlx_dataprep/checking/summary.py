@@ -81,7 +81,7 @@ def _histogram(ordered: Rows, limit: int) -> list[dict[str, int]]:
 
 
 def changes(table: RowTable, selection: Selection) -> dict[str, int]:
-    kept = table["flags"] * ~selection.rejected
+    kept = table["flags"] * selection.written
 
     def count(flag: Flag) -> int:
         return int(np.count_nonzero(kept & flag))
@@ -109,7 +109,7 @@ def changes(table: RowTable, selection: Selection) -> dict[str, int]:
 
 def fixed(table: RowTable, selection: Selection) -> dict[str, int]:
     """How many source rows each fix or edit changed, of those that are kept."""
-    rows = np.flatnonzero((table["fixes"] > 0) & ~selection.rejected)
+    rows = np.flatnonzero((table["fixes"] > 0) & selection.written)
     changed = {name: rows[table["fixes"][rows] >> bit & 1 > 0] for bit, name in enumerate(edit_names())}
     counts = {name: len(distinct(table.source_keys(own))) for name, own in changed.items() if len(own)}
     return dict(_fixed_while_reading(table) + Counter(counts))

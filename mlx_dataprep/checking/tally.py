@@ -1,18 +1,16 @@
 """Counts findings and lists the first of each rule. Every command uses this one tally."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from mlx_dataprep.checking.hash_index import Rows, distinct
-from mlx_dataprep.checking.incurable import incurable
 from mlx_dataprep.checking.parsed_row import Flag
 from mlx_dataprep.checking.row_table import RowTable
 from mlx_dataprep.findings import Fault, Finding, place
 from mlx_dataprep.judging.policy import RulePolicy, edit_or_drop
 from mlx_dataprep.rules.dataset import OTHER
-from mlx_dataprep.rules.row_settings import RowSettings
 
 
 class Tally:
@@ -37,8 +35,10 @@ class Tally:
             if not finding.line or (errors if is_error else self.counts[finding.rule] - errors) <= self._cap:
                 self.findings.append(finding)
 
-    def add_rows(self, table: RowTable, rejected: Rows, settings: RowSettings | None = None) -> None:
-        """With `settings`, a fix is tried on each listed row before its hint offers it."""
+    def add_rows(
+        self, table: RowTable, rejected: Rows, incurable: Callable[[Rows], Iterable[int]] | None = None
+    ) -> None:
+        """`incurable` gives the positions of those listed entries whose hint must not offer a fix."""
         row_faults = table.row_faults
         rows = row_faults.entries["row"]
         order = table.source_order(rows)
@@ -54,7 +54,7 @@ class Tally:
             self._count(str(names[group // 2]), bool(group % 2), len(members))
         entries = row_faults.entries[order[listed]]
         staying = np.flatnonzero(~rejected[entries["row"]])
-        hopeless = {staying[each] for each in incurable(table, entries[staying], settings)} if settings else set()
+        hopeless = {staying[each] for each in incurable(entries[staying])} if incurable else set()
         for position, (row, fault) in enumerate(located(table, entries, table.files)):
             own = fault._replace(hint=edit_or_drop(fault.rule)) if position in hopeless else fault
             self.findings.append(self._policy.finding(own, left_out=rejected[row]))

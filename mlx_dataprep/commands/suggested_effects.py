@@ -53,9 +53,11 @@ def _moved(checked: Checked) -> int:
 
 
 def _held_out_notes(checked: Checked) -> list[str]:
-    counts = np.bincount(checked.selection.split_of[checked.selection.rejected], minlength=len(SPLITS)).tolist()
+    table, selection = checked.table, checked.selection
+    is_lost = selection.rejected & ~table.row_faults.rows_with(lambda fault: fault.rule == "duplicate", len(table))
+    counts = np.bincount(selection.split_of[is_lost], minlength=len(SPLITS)).tolist()
     lost = [f"{plural(count, 'row')} of {name}" for name, count in zip(SPLITS[1:], counts[1:], strict=True) if count]
-    return [f"It leaves out {' and '.join(lost)}."] if lost else []
+    return [f"The dropped rows include {' and '.join(lost)}."] if lost else []
 
 
 def _as_flags(changes: dict[str, Any], settings: Settings) -> list[str]:

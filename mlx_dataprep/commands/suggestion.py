@@ -111,6 +111,8 @@ class _Search:
             now = self._now
             errors = now.checked.report.errors
             kept = {fault.rule for fault in now.errors if not _may_be_dropped(fault)}
+            if any(fault.rule == "unused-field" for fault in now.live_faults):
+                kept.add("duplicate")  # the rows may differ in what is not read
             names = [name for name in errors if name in ALWAYS_LEFT_OUT]
             rows = {name: now.blocked(name) for name in errors if rules()[name].rows and name not in kept}
             while rows and (worst := max(rows, key=lambda name: rows[name].sum())) and rows[worst].any():

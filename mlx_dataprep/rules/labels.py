@@ -62,7 +62,7 @@ def _with_remedy(fault: Fault, data: Dataset, name: str, splits: dict[str, Split
     options, split = data.settings.options, splits[name]
     if split.rows < count:
         flag = "--max-rows" if name == "train" and options.max_rows else f"--{name}-size" * split.held_out
-        way = f"Raise {flag}, with --stratify." if (flag and name != "train") or options.max_rows else "Add rows to it."
+        way = f"Raise {flag}, with --stratify." if flag else "Add rows to it."
         return fault._replace(hint=f"It has {plural(split.rows, 'row')} for {count:,} labels. {way}")
     is_chosen = split.held_out or (name == "train" and (options.max_rows or any(s.held_out for s in splits.values())))
     if not is_chosen:
