@@ -1,0 +1,166 @@
+"""The `ship` job: write an adapter in another runtime's format, and prove that the result is the same model."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from mlx_dataprep.commands.check import AnyPath
+from mlx_dataprep.commands.eval_inputs import OpenedRun, open_rows
+from mlx_dataprep.errors import OutputError, SourceError, UsageError
+from mlx_dataprep.evaluation.held_out import HeldOut, frozen_split
+from mlx_dataprep.evaluation.summary import read_summary
+from mlx_dataprep.frozen.manifest import is_sealed
+from mlx_dataprep.model.files import ModelFiles
+from mlx_dataprep.model.reference import ReferenceEngine
+from mlx_dataprep.preflight.weights import ADAPTER
+from mlx_dataprep.progress import Progress, ProgressCallback, reporting_to
+from mlx_dataprep.records import SPLITS, FrozenCopy, Json
+from mlx_dataprep.rules.row_settings import RowSettings
+from mlx_dataprep.runs.saved_run import SavedRun
+from mlx_dataprep.settings.merge import Settings, flag_name, load_settings
+from mlx_dataprep.shipping.adapter import Adapter
+from mlx_dataprep.shipping.card import Provenance
+from mlx_dataprep.shipping.chat import ChatSetup, shared_system
+from mlx_dataprep.shipping.checkpoint import Checkpoint
+from mlx_dataprep.shipping.readings import choose_rows
+from mlx_dataprep.shipping.shipment import Shipment
+from mlx_dataprep.shipping.shipper import ship_with
+from mlx_dataprep.shipping.writer import Cargo, FormatOptions, Writer
+from mlx_dataprep.shipping.writers import writer_for
+from mlx_dataprep.storage.atomic import contents
+from mlx_dataprep.storage.hashing import file_sha256
+from mlx_dataprep.storage.paths import output_path, real_path
+
+
+def ship(
+    adapter: AnyPath = "adapters",
+    *,
+    format: str,
+    out: AnyPath = "shipped",
+    base: AnyPath | None = None,
+    bits: int | None = None,
+    base_gguf: AnyPath | None = None,
+    quantize: str | None = None,
+    data: AnyPath | None = None,
+    samples: int = 16,
+    progress: ProgressCallback | None = None,
+    **settings: Any,
+) -> Shipment:
+    """Write an adapter as "mlx", "peft", "hf" or "gguf", and compare the result with it on `samples` held-out rows.
+
+    If they differ, the result's `failures` name the cause and `out` is not written. A DataprepError means that the
+    adapter could not be converted.
+    """
+    options = FormatOptions(_text(base), bits, _text(base_gguf), quantize)
+    given = load_settings(settings | {"data": _text(data)})
+    return ship_run(os.fspath(adapter), format, Path(out), options, given, samples, reporting_to(progress))
+
+
+def _text(path: AnyPath | None) -> str | None:
+    return None if path is None else os.fspath(path)
+
+
+def ship_run(
+    adapter: str, format: str, out: Path, options: FormatOptions, given: Settings, samples: int, progress: Progress
+) -> Shipment:
+    if samples < 1:
+        raise UsageError("--samples must be 1 or more.")
+    kind, out = writer_for(format), output_path(out)
+    notes = list(_unused_options(kind, options))
+    _refuse_occupied(out)
+    opened, trust = OpenedRun.of(adapter, given, progress), given.trainer.trust_remote_code
+    run, copy, model, settings = opened.run, opened.copy, opened.model, opened.run.row_settings(given)
+    notes += opened.notes
+    if given.options.chat_template and (copy or not run.stored.get("chat_template")):
+        raise UsageError("The template that was trained is the one to ship. Remove --chat-template.")
+    trained = Checkpoint(model, trust)
+    progress.start("Loading the adapter")
+    tuned = Adapter.open(run.folder.path, trained)
+    engine = ReferenceEngine(model, trust, settings.options.template_arguments)
+
+    with _open_rows(run, given, copy, model, progress, notes) as held_out:
+        system = settings.options.system or _shared_system(copy, held_out.settings)
+        chat = ChatSetup.of(engine, system, is_chat=bool(next(held_out.examples()).messages))
+        if not (rows := choose_rows(held_out, chat, samples)):
+            raise SourceError("No held-out row has an answer to compare the models on. Name other rows with --data.")
+        cargo = Cargo(tuned, trained, chat, _name_of(out), held_out.settings.limit, any(row.tools for row in rows))
+    notes += _chat_notes(chat)
+    provenance = _provenance(run, copy, model)
+    try:
+        shipment = ship_with(kind(cargo, options, progress), rows, provenance, out)
+    finally:
+        progress.finish()
+    warnings = [*shipment.warnings, *_verdict_warnings(provenance.evaluation)]
+    if provenance.evaluation is None:
+        notes.append("The proof shows that this is the adapter. 'mlx-dataprep eval' shows whether the adapter is good.")
+    return replace(shipment, warnings=warnings, notes=notes)
+
+
+def _unused_options(kind: type[Writer], options: FormatOptions) -> Iterator[str]:
+    for name, value in asdict(options).items():
+        if value is None or name in kind.takes:
+            continue
+        if name != "base":
+            own = " and ".join(map(flag_name, kind.takes))
+            raise UsageError(f"--format {kind.name} takes {own}, but not {flag_name(name)}. Remove it.")
+        yield f"--format {kind.name} does not need the original model, so --base was not read."
+
+
+def _refuse_occupied(out: Path) -> None:
+    if contents(out):
+        raise OutputError(f"{out} is not empty. Choose another --out, or remove it.")
+    if is_sealed(parent := real_path(out).parent):
+        raise OutputError(f"{out} would change {parent}, which has a manifest. Choose another --out.")
+
+
+@contextmanager
+def _open_rows(
+    run: SavedRun, given: Settings, copy: FrozenCopy | None, model: ModelFiles, progress: Progress, notes: list[str]
+) -> Iterator[HeldOut]:
+    """Unlike an evaluation, a comparison of two models can do with rows that were trained on."""
+    splits = copy.manifest["files"] if copy else {}
+    has_held_out = any(splits.get(f"{name}.jsonl", {}).get("rows") for name in ("test", "valid"))
+    if copy and not has_held_out and real_path(given.trainer.data or copy.path) == real_path(copy.path):
+        notes.append("The run has no held-out rows, so the proof used training rows.")
+        yield frozen_split(copy, "train", RowSettings.of(run.row_settings(given), model.config))
+    else:
+        with open_rows(run, given, copy, model, progress, notes) as (held_out, _):
+            yield held_out
+
+
+def _shared_system(copy: FrozenCopy | None, settings: RowSettings) -> str | None:
+    has_rows = copy and "train.jsonl" in copy.manifest["files"]
+    return shared_system(frozen_split(copy, "train", settings).examples()) if copy and has_rows else None
+
+
+def _chat_notes(chat: ChatSetup) -> Iterator[str]:
+    if chat.system and chat.templates:
+        yield "The template now holds the run's system prompt, for chats that bring none. Whoever gets it can read it."
+    if chat.engine.template_arguments and chat.templates:
+        yield f"The template now sets {', '.join(chat.engine.template_arguments)} as the run did."
+
+
+def _name_of(out: Path) -> str:
+    """A name that the Hub and Ollama both accept."""
+    return "-".join(re.findall(r"[a-z0-9]+(?:\.[a-z0-9]+)*", real_path(out).name.lower()[:80])) or "model"
+
+
+def _provenance(run: SavedRun, copy: FrozenCopy | None, model: ModelFiles) -> Provenance:
+    files = copy.manifest["files"] if copy else {}
+    return Provenance(
+        trained_on={"id": model.id, "revision": model.revision},
+        adapter_sha256=file_sha256(run.folder.path / ADAPTER),
+        frozen_id=run.record.frozen_id if run.record else None,
+        rows={split: files[f"{split}.jsonl"]["rows"] for split in SPLITS if f"{split}.jsonl" in files},
+        settings=run.stored,
+        evaluation=read_summary(run.folder.path),
+    )
+
+
+def _verdict_warnings(evaluation: Json | None) -> Iterator[str]:
+    if evaluation and evaluation["verdict"] != "better":
+        yield f"The adapter's last evaluation had the verdict {evaluation['verdict']!r}. The model card says so."

@@ -1,0 +1,106 @@
+"""The model card. It may be published, so it quotes no row and no system prompt, and names no local path."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from mlx_dataprep.records import Json
+from mlx_dataprep.shipping.shipment import Shipment
+from mlx_dataprep.version import __version__
+
+CARD = "README.md"
+# Only these are shown. Others, such as `system` and `remove`, hold the user's own text.
+_SETTINGS = (
+    *("objective", "beta", "gamma", "fine_tune_type", "num_layers", "rank", "scale", "dropout"),
+    *("iters", "batch_size", "batch_tokens", "grad_accumulation_steps", "optimizer", "learning_rate"),
+    *("max_seq_length", "train_on", "mask_prompt", "seed"),
+)
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Where an adapter came from."""
+
+    trained_on: Json  # the model's id and revision
+    adapter_sha256: str
+    frozen_id: str | None
+    rows: dict[str, int]  # by split
+    settings: Json
+    evaluation: Json | None  # the summary that `eval` stored
+
+
+def public(model: Json) -> Json:
+    """A model's id and revision, with a local folder named by its last part alone."""
+    return model if model["revision"] else {"id": Path(model["id"]).expanduser().resolve().name, "revision": None}
+
+
+def model_card(shipment: Shipment, provenance: Provenance, library: str, name: str, usage: tuple[str, str]) -> str:
+    header: Json = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["mlx-dataprep"]}
+    if shipment.model["revision"]:  # the Hub refuses a base_model that is none of its own
+        header["base_model"] = shipment.model["id"]
+    sections = [
+        f"---\n{yaml.safe_dump(header)}---",
+        f"# {name}",
+        f"A fine-tune of {_model_text(shipment.model)}, in the `{shipment.format}` format at {shipment.precision}. "
+        f"Written by mlx-dataprep {__version__}. The base model's licence applies.",
+        f"```{usage[0]}\n{usage[1]}\n```",
+        "## Training",
+        _table(("Setting", "Value"), _training(provenance)),
+        "## Evaluation",
+        *_evaluation(provenance.evaluation),
+        "## Proof",
+        _proof(shipment),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _model_text(model: Json) -> str:
+    return f"`{public(model)['id']}`" + (f" at commit `{model['revision']}`" if model["revision"] else "")
+
+
+def _training(provenance: Provenance) -> Iterator[tuple[str, ...]]:
+    yield "Trained on", _model_text(provenance.trained_on)
+    if provenance.frozen_id:
+        yield "Data id", f"`{provenance.frozen_id}`"
+    if provenance.rows:
+        yield "Rows", ", ".join(f"{count:,} {split}" for split, count in provenance.rows.items())
+    settings = provenance.settings
+    if settings.get("fine_tune_type") != "full":
+        settings = settings | settings.get("lora_parameters", {})
+    for name in _SETTINGS:
+        if settings.get(name) is not None and settings[name] is not False:
+            yield f"`{name}`", str(settings[name])
+    yield "Adapter's SHA-256", f"`{provenance.adapter_sha256}`"
+
+
+def _evaluation(summary: Json | None) -> Iterator[str]:
+    if summary is None:
+        yield "The adapter has not been evaluated."
+        return
+    yield f"The verdict on the adapter, in MLX, on {summary['data']['rows']:,} held-out rows: **{summary['verdict']}**."
+    figures = [{"loss": {"value": summary[model]["loss"]}} | summary[model]["metrics"] for model in ("base", "adapter")]
+    rows = ((f"`{name}`", *(_figure(each.get(name)) for each in figures)) for name in figures[1])
+    yield _table(("Measure", "Base model", "Adapter"), rows)
+
+
+def _figure(figure: Json | None) -> str:
+    if not figure or figure.get("value") is None:
+        return ""
+    has_interval = figure.get("low") is not None and figure.get("high") is not None
+    return f"{figure['value']:.3f}" + (f" ({figure['low']:.3f} to {figure['high']:.3f})" if has_interval else "")
+
+
+def _proof(shipment: Shipment) -> str:
+    proof = shipment.proof
+    assert proof.agreement
+    return (
+        f"Compared with the adapter in MLX on {proof.rows:,} rows, and judged by {proof.runtime}. "
+        f"The log-probabilities differ by {proof.agreement.gap:.3f} (root mean square), where the adapter moves "
+        f"them by {proof.agreement.effect:.3f}. `mlx-dataprep verify` or `shasum -c SHA256SUMS` checks the files."
+    )
+
+
+def _table(head: tuple[str, ...], rows: Iterator[tuple[str, ...]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (head, ("---",) * len(head), *rows))
