@@ -103,9 +103,6 @@ class Encoded(NamedTuple):
         return self.ids[self.bounds[index] : self.bounds[index + 1]]
 
 
-Batch = Encoded  # until exports/encoding.py has moved
-
-
 @dataclass(frozen=True)
 class Probe:
     """A plain text or a conversation, which two engines must tokenize alike."""

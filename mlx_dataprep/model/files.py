@@ -125,11 +125,11 @@ def resolve_model(name: str, revision: str | None = None, progress: Progress = S
         raise ModelError(_explain(name, revision, error)) from None
 
 
-def fetch_weights(model: ModelFiles) -> Path:
+def fetch_weights(model: ModelFiles, progress: Progress = SILENT) -> Path:
     """Download the pinned commit's weights if they are missing, and return the model's folder."""
     if model.revision and not has_weights(model.folder):
         try:
-            _download(model.id, model.revision, SMALL_FILES + WEIGHT_FILES, quiet=False)
+            _download(model.id, model.revision, SMALL_FILES + WEIGHT_FILES, quiet=not progress.prints)
         except Exception as error:
             raise ModelError(_explain(model.id, model.revision, error)) from None
     if not has_weights(model.folder):

@@ -1,22 +1,30 @@
 """Rules about what the model's template does to a row: refusing it, or leaving parts of it out."""
 
-import json
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from mlx_dataprep.findings import Fault, Remedy, quoted
 from mlx_dataprep.model.engine import Engine, RenderError
 from mlx_dataprep.model.locate import Piece, function_of, survives, with_function
 from mlx_dataprep.model.rendering import Rendering
-from mlx_dataprep.model.values import affected, leaves, scrambled
+from mlx_dataprep.model.values import affected, leaves
 from mlx_dataprep.records import Message
 from mlx_dataprep.rules.inputs import Rendered
 from mlx_dataprep.rules.registry import Level, Reads, chat, declare, rule
-from mlx_dataprep.rules.template_fixes import other_spellings
-from mlx_dataprep.rules.tools import arguments_of, calling, with_arguments
+from mlx_dataprep.rules.template_calls import (
+    arguments_survive,
+    encodes_twice,
+    is_faint,
+    printed_calls,
+    renders,
+    with_arguments_remedy,
+)
+from mlx_dataprep.rules.template_fixes import other_spellings, respelled
+from mlx_dataprep.rules.tools import calling
 
 _SYSTEM_HINT = "Use --fix {} to put the system text in front of the first user message, or choose another model."
-_CALLS_FOR_A_HINT = 32
+_NO_FIX = "choose another model, or use --drop {}."
 _WITH_SYSTEM = {"messages": [{"role": "system", "content": "Be brief."}, *chat("Hi", "Hello")["messages"]]}
 
 declare(
@@ -38,42 +46,27 @@ def refusal(error: RenderError, engine: Engine, messages: list[Message], tools: 
     for text in leaves([[message.get("content"), message.get("tool_calls")] for message in messages]):
         if len(text) > 12 and (at := reason.find(text.strip()[:12])) >= 0:
             reason = reason[:at] + "..."
-    fault = _with_arguments_remedy(
+    fault = with_arguments_remedy(
         Fault("template-error", f"The template raises: {reason.rstrip('.')}."), engine, messages, tools
     )
-    hint = fault.hint
-    if not hint and messages[0]["role"] == "system" and _renders(engine, messages[1:], tools):
-        hint = _SYSTEM_HINT.format("template-error")
-    filled = [message | {"content": message.get("content") or ""} for message in messages]
-    if not hint and filled != messages and _renders(engine, filled, tools):
-        hint = 'Use --fix template-error, which gives every message a content, if only "".'
+    return fault._replace(hint=fault.hint or _refusal_hint(engine, messages, tools))
+
+
+def _refusal_hint(engine: Engine, messages: list[Message], tools: list[Any] | None) -> str:
+    """Offer the fix only where it cures the row."""
+    for other in respelled(messages):
+        if renders(engine, other, tools or None):
+            if len(other) < len(messages):
+                return _SYSTEM_HINT.format("template-error")
+            if any("content" in new and old.get("content") is None for old, new in zip(messages, other, strict=True)):
+                return 'Use --fix template-error, which gives every message a content, if only "".'
+            return "Use --fix template-error, which writes the row's arguments and empty fields as the template needs."
+    if tools == [] and renders(engine, messages, None):
+        return "Use --fix template-error, which removes the empty list of tools."
     textless = [message | {"content": ""} if message.get("tool_calls") else message for message in messages]
-    if not hint and textless != messages and _renders(engine, textless, tools):
-        hint = "Remove the text or the reasoning beside the call, choose another model, or use --drop template-error."
-    return fault._replace(hint=hint)
-
-
-def _renders(engine: Engine, messages: list[Message], tools: list[Any] | None) -> str | None:
-    try:
-        return engine.render(messages, tools)
-    except RenderError:
-        return None
-
-
-def _with_arguments_remedy(fault: Fault, engine: Engine, messages: list[Message], tools: list[Any] | None) -> Fault:
-    """Offer the form of arguments that this template prints well, if the row has the other."""
-    for form in ("object", "string"):
-        other = with_arguments(messages, form)
-        if other != messages and (text := _renders(engine, other, tools)):
-            # Each call is searched for in the whole text, and the first few are enough for a hint.
-            calls = [call for message in other for call in message.get("tool_calls") or ()][:_CALLS_FOR_A_HINT]
-            survive = all(_arguments_survive(call, text) for call in calls)
-            if survive and not (
-                any(_looks_encoded_twice(call, text) for call in calls)
-                and _encodes_twice(Rendering(engine, other, tools, False))
-            ):
-                return fault.offering(Remedy.safe(tool_arguments=form), hint="Add {}; this template needs that form.")
-    return fault
+    if textless != messages and renders(engine, textless, tools):
+        return f"Remove the text or the reasoning beside the call, {_NO_FIX.format('template-error')}"
+    return f"Edit the row, {_NO_FIX.format('template-error')}"
 
 
 @rule(
@@ -114,9 +107,10 @@ def template_date(row: Rendered) -> Iterator[Fault]:
 )
 def arguments_double_encoded(row: Rendered) -> Iterator[Fault]:
     """Tool arguments that the template encodes as JSON a second time."""
-    if (rendering := row.conversation) and _encodes_twice(rendering):
-        fault = Fault("arguments-double-encoded", "The template encodes tool arguments a second time.")
-        yield _with_arguments_remedy(fault, rendering.engine, rendering.messages, rendering.tools)
+    if (rendering := row.conversation) and encodes_twice(rendering):
+        hint = f"Give the model a sound template with --chat-template, {_NO_FIX.format('arguments-double-encoded')}"
+        fault = Fault("arguments-double-encoded", "The template encodes tool arguments a second time.", hint)
+        yield with_arguments_remedy(fault, rendering.engine, rendering.messages, rendering.tools)
 
 
 @rule(
@@ -135,9 +129,25 @@ def content_dropped(row: Rendered) -> Iterator[Fault]:
     if not (rendering := row.conversation):
         return
     # A row gets one finding, with the causes of all errors or else of all warnings.
-    faults = [*_lost_pieces(rendering), *_lost_arguments(rendering), *_lost_tools(rendering)]
+    faults = _losses(rendering)
     if worst := [fault for fault in faults if not fault.soft] or faults:
-        yield worst[0]._replace(message=" ".join(dict.fromkeys(fault.message for fault in worst)))
+        fault = worst[0]._replace(message=" ".join(dict.fromkeys(fault.message for fault in worst)))
+        yield fault if fault.hint else fault._replace(hint=_loss_hint(rendering))
+
+
+def _loss_hint(rendering: Rendering) -> str:
+    """Offer the fix only where it cures the row."""
+    for other in respelled(rendering.messages):
+        with suppress(RenderError):
+            if all(fault.soft for fault in _losses(Rendering(rendering.engine, other, rendering.tools or None, False))):
+                if len(other) < len(rendering.messages):
+                    return _SYSTEM_HINT.format("content-dropped")
+                return "Use --fix content-dropped, which writes the row as the template needs."
+    return "Choose a model whose template prints it, or train without it: --allow content-dropped."
+
+
+def _losses(rendering: Rendering) -> list[Fault]:
+    return [*_lost_pieces(rendering), *_lost_arguments(rendering), *_lost_tools(rendering)]
 
 
 def _lost_pieces(rendering: Rendering) -> Iterator[Fault]:
@@ -164,9 +174,7 @@ def _loss(piece: Piece, rendering: Rendering) -> Fault:
             hint = "Try writing it at the start of the answer, between <think> and </think>. " + hint
         return Fault("content-dropped", "The template leaves out the answer's reasoning.", hint)
     if role in ("system", "developer"):
-        return Fault(
-            "content-dropped", f"The template leaves out the {role} message.", _SYSTEM_HINT.format("content-dropped")
-        )
+        return Fault("content-dropped", f"The template leaves out the {role} message.")
     if not piece.text:
         fault = Fault("content-dropped", "The template leaves out a tool result that is not text.")
         return fault.offering(Remedy.safe(type="auto"), hint="Write the result as JSON text; {} does that.")
@@ -176,28 +184,15 @@ def _loss(piece: Piece, rendering: Rendering) -> Fault:
     return Fault("content-dropped", f"The template leaves out {whose}{beside}.", hint)
 
 
-def _printed_calls(rendering: Rendering) -> Iterator[tuple[int, dict[str, Any], str]]:
-    """Each call whose name is printed: its message's index, the call, and the text around the name."""
-    calls = [call for message in rendering.messages for call in message.get("tool_calls") or ()]
-    names = [piece for piece in rendering.pieces if piece.part == "call"] if calls else []
-    for call, name in zip(calls, names, strict=True):
-        if name.start >= 0:
-            yield (
-                name.message,
-                call,
-                rendering.text[rendering.previous_end(name.start) : rendering.next_start(name.end)],
-            )
-
-
 def _lost_arguments(rendering: Rendering) -> Iterator[Fault]:
     """Arguments cannot carry marks, so they are searched for beside their call's name."""
     is_lost = any(
-        not _arguments_survive(call, region) or (_is_faint(call) and not rendering.arguments_extent(index))
-        for index, call, region in _printed_calls(rendering)
+        not arguments_survive(call, region) or (is_faint(call) and not rendering.arguments_extent(index))
+        for index, call, region in printed_calls(rendering)
     )
-    if is_lost and not _encodes_twice(rendering):
+    if is_lost and not encodes_twice(rendering):
         fault = Fault("content-dropped", "The template leaves out the arguments of tool calls.")
-        yield _with_arguments_remedy(fault, rendering.engine, rendering.messages, rendering.tools)
+        yield with_arguments_remedy(fault, rendering.engine, rendering.messages, rendering.tools)
 
 
 def _lost_tools(rendering: Rendering) -> Iterator[Fault]:
@@ -236,49 +231,3 @@ def _renamed_parameters(parameters: Any, template_text: str) -> dict[str, Any] |
     if all(name in template_text for name in named):
         return None
     return parameters | {"properties": {f"_{name}": value for name, value in named.items()}}
-
-
-def _encodes_twice(rendering: Rendering) -> bool:
-    """Whether the template encodes a call's arguments a second time."""
-
-    def shows_it(rendered: Rendering) -> bool:
-        return any(_looks_encoded_twice(call, region) for _, call, region in _printed_calls(rendered))
-
-    def without_values(call: dict[str, Any]) -> dict[str, Any]:
-        arguments, is_text = scrambled(arguments_of(call)), isinstance(function_of(call).get("arguments"), str)
-        return with_function(call, arguments=json.dumps(arguments, ensure_ascii=False) if is_text else arguments)
-
-    if not shows_it(rendering):
-        return False
-    # A value that is itself JSON text looks the same, so the calls are rendered again with other values.
-    messages = [
-        message | {"tool_calls": list(map(without_values, message["tool_calls"]))}
-        if message.get("tool_calls")
-        else message
-        for message in rendering.messages
-    ]
-    try:
-        return shows_it(Rendering(rendering.engine, messages, rendering.tools, False))
-    except RenderError:
-        return True
-
-
-def _looks_encoded_twice(call: dict[str, Any], region: str) -> bool:
-    arguments = arguments_of(call)
-    if not arguments:
-        return arguments is not None and '"{}"' in region
-    forms = [json.dumps(next(iter(arguments)), ensure_ascii=escape) for escape in (False, True)]
-    return any(json.dumps(form, ensure_ascii=False)[1:-1] in region for form in forms)
-
-
-def _is_faint(call: dict[str, Any]) -> bool:
-    """Whether all of the call's values are so short that a search would find them anywhere."""
-    arguments = arguments_of(call)
-    return scrambled(arguments) != arguments and all(len(value) < 12 for value in leaves(arguments))
-
-
-def _arguments_survive(call: dict[str, Any], region: str) -> bool:
-    written = function_of(call).get("arguments")
-    if isinstance(written, str) and survives(written.strip(), region):
-        return True
-    return all(survives(value, region) for value in leaves(arguments_of(call), numbers=True))

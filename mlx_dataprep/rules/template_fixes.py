@@ -1,7 +1,7 @@
 """The fix for a row that a template refuses or prints only in part: other ways to write the same conversation."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial, reduce
 from itertools import product
 
 from mlx_dataprep.formats.detect import kind_of
@@ -15,19 +15,33 @@ from mlx_dataprep.rules.tools import with_arguments
 
 def other_spellings(row: Row) -> Iterator[Json]:
     """Every combination of the changes below that alters the row, those with the fewest changes first."""
-    choices: list[list[Change | None]] = [
-        [None, _system_in_first_question],
-        [None, partial(with_arguments, form="object"), partial(with_arguments, form="string")],
-        [None, _without_empty_fields, _with_empty_content],
-    ]
     seen = [row.example.record]
-    for changes in sorted((list(filter(None, each)) for each in product(*choices)), key=len)[1:]:
+    for changes in _combinations():
         example = row.example
         for change in changes:
             example = _changed(example, row, change)
         if example.record not in seen:
             seen.append(example.record)
             yield example.record
+
+
+def respelled(messages: list[Message]) -> Iterator[list[Message]]:
+    """What `other_spellings` makes of one conversation. A rule tries these before its hint offers the fix."""
+    seen = [messages]
+    for changes in _combinations():
+        if (other := reduce(lambda own, change: change(own), changes, messages)) not in seen:
+            seen.append(other)
+            yield other
+
+
+@cache
+def _combinations() -> list[list[Change]]:
+    choices: list[list[Change | None]] = [
+        [None, _system_in_first_question],
+        [None, partial(with_arguments, form="object"), partial(with_arguments, form="string")],
+        [None, _without_empty_fields, _with_empty_content],
+    ]
+    return sorted((list(filter(None, each)) for each in product(*choices)), key=len)[1:]
 
 
 def _changed(example: Example, row: Row, change: Change) -> Example:

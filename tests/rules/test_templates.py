@@ -46,9 +46,9 @@ CASES = [
     ("drops-system", {"messages": [system("tree"), user("tree"), assistant("tree")]}, ["content-dropped"], []),
     ("drops-system", calling(), ["content-dropped"], ["untrained-turns"]),
     ("refuses-system", SYSTEM, ["template-error"], []),
-    ("strips-reasoning", PLAIN, [], []),
+    ("strips-reasoning", PLAIN, [], ["empty-reasoning"]),
     ("strips-reasoning", THOUGHT, [], []),
-    ("strips-reasoning", EARLIER_THOUGHT, [], ["content-dropped", "untrained-turns"]),
+    ("strips-reasoning", EARLIER_THOUGHT, [], ["content-dropped", "empty-reasoning", "untrained-turns"]),
     ("late-system", SYSTEM, ["prompt-trained"], []),
     ("encodes-arguments", calling(), [], ["untrained-turns"]),
     ("encodes-arguments", AS_TEXT, ["arguments-double-encoded"], ["untrained-turns"]),
@@ -107,6 +107,16 @@ def test_the_hinted_exact_mask_passes(model_with, template):
     report = check_rows(model_with(template), [chat("a", words(20))], train_on="last")
     assert report.ok
     assert ("one is added to 1 row" in "".join(report.notes)) == (template == "no-stop")
+
+
+@pytest.mark.parametrize(
+    ("template", "rule"), [("refuses-system", "template-error"), ("drops-system", "content-dropped")]
+)
+def test_a_hint_offers_the_fix_only_where_it_cures(model_with, template, rule):
+    late = {"messages": [*PLAIN["messages"], *SYSTEM["messages"]]}
+    findings = [each for each in check_rows(model_with(template), [SYSTEM, late]).findings if each.rule == rule]
+    assert [(each.line, "--fix" in each.hint) for each in findings] == [(1, True), (2, False)]
+    assert check_rows(model_with(template), [SYSTEM, late], fix=rule).counts[rule] == 1
 
 
 def test_a_template_error_quotes_no_conversation(model_with):
