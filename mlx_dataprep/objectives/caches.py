@@ -20,27 +20,27 @@ class AttentionCache:
     """One attention layer's keys and values. Those of a single row serve every row of the next call."""
 
     def __init__(self) -> None:
-        self.keys: Any = None
-        self.values: Any = None
-        self.offset: Any = 0  # where the next call's tokens start: one number, or one for each row
-        self.size = 0  # the keys that are held; a row sees those before its offset
-        self.is_last_call = False
+        self.parts: list[tuple[Any, Any]] = []  # of each call; joined, they would hold a shared start for every row
+        self.offset: Any = 0  # where the next call's tokens start: a number, or one for each row, which sees no more
 
     def update_and_fetch(self, keys: Any, values: Any) -> tuple[Any, Any]:
+        self.parts = [*self.parts, (keys, values)]
         self.offset = self.offset + keys.shape[-2]
-        if self.keys is not None:
-            keys, values = _joined(self.keys, keys), _joined(self.values, values)
-        self.size = keys.shape[-2]
-        # Whatever is kept becomes a result of a checkpointed layer, and needs a gradient of its own.
-        self.keys, self.values = (None, None) if self.is_last_call else (keys, values)
-        return keys, values
+        return self.keys_and_values()
+
+    def keys_and_values(self) -> tuple[Any, Any]:
+        return self.keys, _joined([values for _, values in self.parts])
+
+    @property
+    def keys(self) -> Any:
+        return _joined([keys for keys, _ in self.parts]) if self.parts else None
 
     def make_mask(self, count: int, return_array: bool = False, window_size: int | None = None) -> Any:
         if isinstance(self.offset, int):
             if return_array or (window_size and self.offset + count > window_size):
                 return create_causal_mask(count, self.offset, window_size)
             return "causal"  # Metal has a fused kernel for this one
-        offsets, held = self.offset[:, None, None, None], mx.arange(self.size)
+        offsets, held = self.offset[:, None, None, None], mx.arange(sum(keys.shape[-2] for keys, _ in self.parts))
         own = offsets + mx.arange(count)
         unseen = mx.iinfo(mx.int32).max // 2  # a position after every query
         queries, keys = own.swapaxes(-1, -2), mx.concatenate([mx.where(held < offsets, held, unseen), own], axis=-1)
@@ -88,10 +88,5 @@ def rewind(caches: list[Any], offsets: Any) -> None:
         cache.offset = offsets
 
 
-def expect_last_call(caches: list[Any]) -> None:
-    for cache in caches_in(caches):
-        cache.is_last_call = True
-
-
-def _joined(held: Any, new: Any) -> Any:
-    return mx.concatenate([mx.broadcast_to(held, (new.shape[0], *held.shape[1:])), new], axis=-2)
+def _joined(parts: list[Any]) -> Any:
+    return mx.concatenate([mx.broadcast_to(part, (len(parts[-1]), *part.shape[1:])) for part in parts], axis=-2)

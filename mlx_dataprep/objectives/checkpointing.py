@@ -28,7 +28,7 @@ def checkpoint_layers(model: Any, transform: Callable[[Function], Function] = mx
             _fill(caches, contents)
             output = plain.__call__(layer, *arguments, **named)
             layer.update(own)
-            return output, _contents(caches)
+            return output, tree_map(_distinct, _contents(caches))
 
         output, contents = transform(run)(layer.trainable_parameters(), _contents(caches), arguments, named)
         _fill(caches, contents)
@@ -47,6 +47,11 @@ def _contents(caches: list[Any]) -> list[Any]:
 def _fill(caches: list[Any], contents: list[Any]) -> None:
     for cache, own in zip(caches, contents, strict=True):
         vars(cache).update(_copy(own))
+
+
+def _distinct(leaf: Any) -> Any:
+    """A view of an array. A layer may return its keys itself, and MLX drops the gradient of a result's second use."""
+    return mx.expand_dims(leaf, 0).squeeze(0) if isinstance(leaf, mx.array) else leaf
 
 
 def _copy(tree: Any) -> Any:

@@ -31,12 +31,9 @@ def run_batch(model: Any, batch: Batch, run: Run, *, trains_tail: bool = True) -
     if start:
         results.append(run(tokens[:1, : start + 1], {"cache": cache}))
         caches.spread(cache, rows)
-    if tails is None:
-        caches.expect_last_call(cache)
     results.append(run(tokens[:rows, start:], {"cache": cache}))
     if tails is not None:
         caches.rewind(cache, batch.forks)
-        caches.expect_last_call(cache)
         result = run(tails, {"cache": cache})
         results.append(result if trains_tail else mx.stop_gradient(result))
     return mx.concatenate([result.flatten(0, 1) for result in results])

@@ -18,8 +18,8 @@ pytestmark = pytest.mark.parity
 
 SFT, SIMPO = Objective("sft"), Objective("simpo", 2.0, 0.5)
 EVERY_STEP = CheaperSteps(lean=True, shared_start=True, shared_prompt=True)
-# Plain attention, a sliding window, learned positions, and a recurrence.
-QUICK = ["llama", "gemma3_text", "gpt2", "qwen3_5"]
+# Learned positions, a sliding window, layers that hand on their keys, and a recurrence.
+QUICK = ["gpt2", "gemma3_text", "gemma4_text", "qwen3_5"]
 # The comparison before a run is shorter than a real window. So is it here, and the rows below are longer.
 WINDOWS = dict.fromkeys(("sliding_window", "sliding_window_size", "attention_chunk_size", "window_size"), 24)
 
@@ -98,7 +98,7 @@ def forgets_the_cache(model, tokens, cache=None):
 def cuts_the_gradient(model, tokens, cache=None):
     hidden = model.model(tokens, cache)
     for each in cache or ():
-        each.values = None if each.values is None else mx.stop_gradient(each.values)
+        each.parts = [(keys, mx.stop_gradient(values)) for keys, values in each.parts]
     return model.model.embed_tokens.as_linear(hidden)
 
 
