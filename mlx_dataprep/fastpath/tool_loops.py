@@ -51,7 +51,7 @@ class ToolTracer(Tracer):
             variables = _variables(loop, names - every_macro)
             # The body's variables become global, where a macro could mistake one for a name that it looks up.
             is_closed = not names & every_macro or (names & every_macro <= macros.keys() and not names & looked_up)
-            if variables and is_closed and not loop.find((nodes.Break, nodes.Continue)):
+            if variables and is_closed and not (loop.find(nodes.Break) or loop.find(nodes.Continue)):
                 found.append((loop, variables, nodes.Const(len(self._bodies))))
                 called = macros.values() if names & every_macro else ()
                 self._bodies.append(_template_of([*called, *loop.body], plain))
@@ -111,7 +111,8 @@ def _variables(loop: nodes.For, names: set[str]) -> nodes.Dict | None:
     values: dict[str, nodes.Expr] = {name: nodes.Name(name, "load") for name in sorted(names)}
     if "loop" in names:
         fields = [node.attr for node in loop.find_all(nodes.Getattr) if node.node == values["loop"]]
-        if len(fields) < list(loop.find_all(nodes.Name)).count(values["loop"]) or not _LOOP_FIELDS.issuperset(fields):
+        uses = sum(node.name == "loop" for node in loop.find_all(nodes.Name))
+        if len(fields) < uses or not _LOOP_FIELDS.issuperset(fields):
             return None
         values["loop"] = _dictionary({field: nodes.Getattr(values["loop"], field, "load") for field in fields})
     return _dictionary(values)
@@ -135,18 +136,22 @@ def _closed_macros(tree: nodes.Template, plain: ChatEnvironment) -> tuple[dict[s
 
     Such a name is a constant of the context, or undefined. A macro's own name must mean nothing else anywhere.
     """
-    bound = Counter(node.name for node in tree.find_all(nodes.Name) if node.ctx != "load")
-    bound.update(macro.name for macro in tree.find_all(nodes.Macro))
+    bound = Counter(_bound_names(tree))
     macros = {node.name: node for node in tree.body if isinstance(node, nodes.Macro) and bound[node.name] == 1}
     others = [node for node in tree.body if not any(node is macro for macro in macros.values())]
     outside = nodes.Template(others)
-    varying = {node.name for node in outside.find_all((nodes.Name, nodes.Macro)) if getattr(node, "ctx", "") != "load"}
-    varying |= {"messages", "tools", "add_generation_prompt"}
+    varying = {"messages", "tools", "add_generation_prompt", *_bound_names(outside)}
     reads = {name: meta.find_undeclared_variables(_template_of([macro], plain)) for name, macro in macros.items()}
     while opened := next((name for name in macros if reads[name] & varying), None):
         del macros[opened]
         varying.add(opened)
     return macros, {read for name in macros for read in reads[name]} - macros.keys()
+
+
+def _bound_names(tree: nodes.Template) -> list[str]:
+    """The name of each variable that is set, of each parameter and of each macro."""
+    variables = [node.name for node in tree.find_all(nodes.Name) if node.ctx != "load"]
+    return variables + [macro.name for macro in tree.find_all(nodes.Macro)]
 
 
 def _with_holes(variable: Any, found: set[int]) -> Any:

@@ -158,7 +158,7 @@ class Tracer(ChatEnvironment):
 
     def prepared(self, tree: nodes.Template) -> nodes.Template:
         """The template's tree as it is compiled."""
-        return _Watch().visit(tree)  # type: ignore[return-value]
+        return _Watch().visit(tree)
 
     def opaque(self, number: int) -> object:
         """The placeholder for a row's value."""

@@ -59,7 +59,7 @@ def write_splits(checked: Checked, folder: Path, progress: Progress) -> dict[str
         files[REJECTED] = describe(
             write_rejected(checked, folder / REJECTED, portable_names(table)), int(selection.rejected.sum())
         )
-    if len(changed := np.flatnonzero((table["fixes"] > 0) & ~selection.rejected)):
+    if len(changed := np.flatnonzero((table["fixes"] > 0) & selection.written)):
         files[CHANGES] = _write_changes(table, changed, folder / CHANGES)
     if not all(_keeps_order(table, rows, name) for name, rows in selection.splits.items()):
         files[ORIGINS] = describe(_write_origins(checked, folder / ORIGINS), sum(map(len, selection.splits.values())))

@@ -123,7 +123,8 @@ def _from_config(config: object) -> str | None:
             return source
         case {"chat_template": list(entries)}:
             named = {each.get("name"): each.get("template") for each in entries if isinstance(each, dict)}
-            return _joined(named["default"], named.get("tool_use")) if isinstance(named.get("default"), str) else None
+            if isinstance(default := named.get("default"), str):
+                return _joined(default, named.get("tool_use"))
     return None
 
 
