@@ -103,7 +103,7 @@ def launch(prepared: Prepared, listener: Listener) -> TrainResult:
         if failure := login_failure(options):
             run.record.outcome, run.record.message = "failed", failure
             return prepared.result("not-started", record=run.record, message=failure)
-        fetch_weights(prepared.model)
+        fetch_weights(prepared.model, progress)
         run = replace(run, job=replace(run.job, fingerprints=fingerprints(run.job, prepared.model)))
         if run.job.trainer.train and wants_trial(options):
             run, trial = _try_out(run, prepared, listener)

@@ -45,7 +45,7 @@ def find_base_model(
         if difference := _difference(model, str(name), commit, identity, frozen_for.get("files")):
             refusals.append(f"{model.id} is not the model that the adapter was trained on: {difference}.")
             continue
-        fetch_weights(model)
+        fetch_weights(model, progress)
         if not identity:
             missing = "The run's record has no fingerprint of the model" if run.record else f"There is no {RECORD}"
             notes.append(f"{missing}, so it is not certain that these are the weights that were trained on.")
