@@ -2,7 +2,7 @@
 
 import shlex
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 Severity = Literal["error", "warning"]
 SettingValue = bool | int | float | str | tuple[str, ...]
@@ -84,7 +84,13 @@ class Finding:
     line: int | None
     message: str
     hint: str
-    left_out: bool = False  # its row is not in the frozen copy
+    left_out: ClassVar[bool] = False
+
+
+class LeftOutFinding(Finding):
+    """A finding on a row that is not in the frozen copy. Its fields, and so its JSON, are those of any other."""
+
+    left_out = True
 
 
 def place(file: str | None, line: int | None) -> str:

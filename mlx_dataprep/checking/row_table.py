@@ -160,7 +160,7 @@ class RowTable:
         return distinct(self["staged_line"][rows] - self["staged_line"][part.first]).tolist()
 
     def block_result(self, part: Part, fresh: BlockResult | None) -> BlockResult:
-        """A part as it was added, without token ids. The rows of `fresh` take the place of those on the same lines."""
+        """A part as it was added. The rows of `fresh` take the place of those on the same lines."""
         own = slice(part.first, part.first + part.count)
         columns = np.stack([self[name][own] for name in COLUMNS]).astype(np.uint32)
         columns[0] = self["staged_line"][own] - self["staged_line"][part.first]
@@ -168,6 +168,8 @@ class RowTable:
         new = np.frombuffer(fresh.columns, np.uint32).reshape(len(COLUMNS), -1).copy()
         starts = new[COLUMNS.index("start")]
         starts[starts >= (part.block.size if part.block else 0)] += part.rewritten
+        new[COLUMNS.index("first_token")] += part.tokens
+        ids_at = part.spooled_at + part.rewritten
         kept = ~np.isin(columns[0], new[0])
         entries = self.row_faults.entries[part.faults]
         entries = entries[kept[entries["row"] - part.first]]
@@ -181,6 +183,8 @@ class RowTable:
             [*(self.row_faults.faults[number] for number in numbers), *fresh.faults],
             np.concatenate([hits, new_hits]).astype(np.uint32).tobytes(),
             self._from_spool(part.spooled_at, part.rewritten) + fresh.rewritten,
+            self._from_spool(ids_at, 4 * part.tokens) + fresh.ids,
+            self._from_spool(ids_at + 4 * part.tokens, part.tokens) + fresh.trained,
         )
 
     def data(self, part: Part) -> bytes:

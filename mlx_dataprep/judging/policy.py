@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 from mlx_dataprep.errors import UsageError
-from mlx_dataprep.findings import Fault, Finding, Severity, quoted
+from mlx_dataprep.findings import Fault, Finding, LeftOutFinding, Severity, quoted
 from mlx_dataprep.judging.redaction import text_redactor
 from mlx_dataprep.rules.registry import Reads, Rule, rule_named, rules
 from mlx_dataprep.settings.merge import Settings
@@ -114,7 +114,8 @@ class RulePolicy:
         fault = self.redacted(fault)
         hint = LEFT_OUT if left_out else fault.hint or self._hint(rules()[fault.rule])
         severity = "warning" if left_out else self.severity(fault)
-        return Finding(fault.rule, severity, fault.file, fault.line, fault.message, hint, bool(left_out))
+        kind = LeftOutFinding if left_out else Finding
+        return kind(fault.rule, severity, fault.file, fault.line, fault.message, hint)
 
     def redact(self, text: str) -> str:
         """The text without what --fix secret and --fix personal-data remove."""

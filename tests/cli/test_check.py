@@ -139,7 +139,7 @@ def test_explain_help_version_and_completion():
     assert rules()["too-long"].harm in cli("explain", "too-long").stdout
     assert cli("--version").stdout == f"mlx-dataprep {__version__}\n"
     assert "export" in cli("--help").stdout
-    flags = cli("train", "--help").stdout
+    flags = cli("train", "--help-all").stdout
     assert flags.index("--overflow") < flags.index("--steps-per-eval")
     typed = {"_MLX_DATAPREP_COMPLETE": "complete_bash", "COMP_WORDS": "mlx-dataprep check --overf", "COMP_CWORD": "2"}
     assert cli(env=typed).stdout.split() == ["--overflow"]

@@ -4,14 +4,19 @@ import json
 import random
 import subprocess
 import sysconfig
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import assistant, calling, chat, chats, cli, system, user, with_model, words, write_data, write_jsonl
 
 from mlx_dataprep import check, freeze
 from mlx_dataprep.checking import block_checker
+from mlx_dataprep.checking.check import run_check
 from mlx_dataprep.cli.next_command import next_command
+from mlx_dataprep.commands.check import check_data, resolve_arguments
+from mlx_dataprep.judging.policy import RuleSet
 from mlx_dataprep.settings.merge import OPTION_FIELDS, TRAINER_FIELDS
 
 # Each plants a fault in a sound row. The first ones can be fixed.
@@ -106,6 +111,21 @@ def test_there_is_none_where_no_flag_helps(model):
     assert check(write_jsonl(Path("t.jsonl"), [chat("a", " ")])).suggestion is None
     Path("r.yaml").write_text("lora_layers: 4")
     assert check(write_jsonl(Path("t.jsonl"), chats(2) * 2), config="r.yaml").to_json()["suggestion"] is None
+
+
+def test_a_trial_plans_with_the_rows_own_tokens(model):
+    rows = [*chats(6), FIXABLE[0](chat("a", "b")), *chats(3, 9)]
+    settings = with_model(model, train_on="assistant")
+    resolved = resolve_arguments(write_jsonl(Path("t.jsonl"), rows), None, settings)
+    fixed = resolve_arguments("t.jsonl", None, settings | {"fix": "all"})
+    with check_data(resolved, suggesting=False) as failed, check_data(fixed) as whole:
+        again = replace(fixed, inputs=failed.table.inputs)
+        with run_check(again, RuleSet.every(), after=failed) as trial:
+            ours, theirs = (
+                [(ids.tolist(), mask.tolist()) for _, ids, mask in each.table.tokens(np.arange(len(rows)))]
+                for each in (trial, whole)
+            )
+    assert ours == theirs
 
 
 def test_only_the_faulty_rows_are_read_again(model, monkeypatch):
