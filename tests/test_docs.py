@@ -14,7 +14,7 @@ from mlx_dataprep.reports.rules import rule_manual
 from mlx_dataprep.settings.merge import load_settings
 
 ROOT = Path(__file__).parent.parent
-PAGES = sorted((ROOT / "docs").glob("*.md"))
+PAGES = sorted((ROOT / "docs").rglob("*.md"))
 
 
 def blocks(page, language):
@@ -22,8 +22,8 @@ def blocks(page, language):
 
 
 def as_case(page):
-    is_slow = page.stem in ("training", "documents", "shipping")
-    return pytest.param(page, id=page.stem, marks=[pytest.mark.slow] if is_slow else [])
+    is_slow = re.search(r"mlx.dataprep.(train|doctor --self)", "".join(blocks(page, "(?:sh|python)")))
+    return pytest.param(page, id=str(page.relative_to(ROOT / "docs")), marks=[pytest.mark.slow] if is_slow else [])
 
 
 @pytest.mark.parametrize("page", [as_case(page) for page in PAGES if blocks(page, "(?:sh|python)")])
@@ -46,7 +46,11 @@ def test_the_readmes_output_is_real():
 
 def test_links():
     readme = (ROOT / "README.md").read_text("utf-8")
-    assert all(f"docs/{page.name}" in readme for page in PAGES)
+    index = (ROOT / "docs/reference/README.md").read_text("utf-8")
+    for page in PAGES:
+        assert str(page.relative_to(ROOT)) in readme or (
+            page.parent.name == "reference" and f"({page.name})" in index
+        ), page
     for page in (ROOT / "README.md", *PAGES):
         for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text("utf-8")):
             assert (page.parent / target).exists(), f"{page.name}: {target}"

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 # Command `name` is the function `name` of the module `cli.name`. Those modules import heavy things only when they run.
 COMMANDS = {
-    "The four steps": ("check", "train", "eval"),
+    "The four steps": ("check", "train", "eval", "ship"),
     "Set up": ("init", "doctor"),
     "Look closer": ("status", "show", "explain", "compare", "diff", "verify"),
     "Get data into shape": ("convert", "split", "freeze", "export"),

@@ -10,10 +10,10 @@ from mlx_dataprep.cli.arguments import AsJson
 
 
 def verify(
-    path: Annotated[Path, typer.Argument(metavar="DIR", help="A frozen copy, a split or an export.")],
+    path: Annotated[Path, typer.Argument(metavar="DIR", help="A frozen copy, a split, an export or a shipped model.")],
     as_json: AsJson = False,
 ) -> None:
-    """Hash a frozen copy or an export again, and name each changed, missing or added file."""
+    """Hash a folder that this tool wrote again, and name each changed, missing or added file."""
     from mlx_dataprep.commands.verify import verify as verify_folder
     from mlx_dataprep.findings import plural
 

@@ -15,6 +15,7 @@ from mlx_dataprep.exports.feed import start_exporting, windows
 from mlx_dataprep.exports.layout import ExportLayout
 from mlx_dataprep.exports.parquet import FieldType, write_parquet
 from mlx_dataprep.frozen.manifest import token_files
+from mlx_dataprep.model.chat_template import stored_template
 from mlx_dataprep.model.engine import TokenizerInfo
 from mlx_dataprep.progress import SILENT, Progress
 from mlx_dataprep.records import Json
@@ -30,6 +31,7 @@ def holds_tokens(resolved: ResolvedData) -> bool:
         and (manifest.get("model") or {}).get("files") == resolved.model.hashes
         and (manifest.get("settings") or {}).get("train_on") == options.train_on
         and (manifest.get("settings") or {}).get("template_arg", []) == list(options.template_arg)
+        and stored_template(resolved.copy.path) == resolved.model.chat_template
         and not (options.system or options.remove or options.fix)
         and "max_seq_length" not in resolved.settings.given
         and (options.turns, options.tool_arguments) == ("keep", None)
