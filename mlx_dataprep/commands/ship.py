@@ -90,8 +90,9 @@ def ship_run(
         cargo = Cargo(tuned, trained, chat, _name_of(out), held_out.settings.limit, any(row.tools for row in rows))
     notes += _chat_notes(chat)
     provenance = _provenance(run, copy, model)
+    writer = kind(cargo, options, progress, notes=notes)
     try:
-        shipment = ship_with(kind(cargo, options, progress), rows, provenance, out)
+        shipment = ship_with(writer, rows, provenance, out)
     finally:
         progress.finish()
     warnings = [*shipment.warnings, *_verdict_warnings(provenance.evaluation)]

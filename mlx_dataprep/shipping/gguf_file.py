@@ -23,13 +23,20 @@ _TYPES = {bool: gguf.GGUFValueType.BOOL, int: gguf.GGUFValueType.UINT32, str: gg
 Metadata = Mapping[str, bool | int | str]
 
 
+class _QuickReader(gguf.GGUFReader):  # type: ignore[misc,name-defined]
+    """The reader slices its file twice for each token, and slicing a plain array is much quicker than a `memmap`."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, np.asarray(value) if isinstance(value, np.memmap) else value)
+
+
 class GgufFile:
     def __init__(self, name: str, progress: Progress) -> None:
         """`name` is a path, or a Hub repository and a file in it, as `org/name:file.gguf`."""
         self.name, self.path = name, _find(name, progress)
         progress.start(f"Reading {name}")
         try:
-            self._reader = gguf.GGUFReader(self.path)
+            self._reader = _QuickReader(self.path)
         except (ValueError, LookupError, OverflowError) as error:
             raise ModelError(
                 f"{name} is damaged, or is no GGUF file ({first_line(error, 80)}). Download it again."

@@ -35,7 +35,7 @@ def find_original(trained: Checkpoint, named: str | None, progress: Progress) ->
         if not has_weights(original.files.folder):
             size = original.files.weight_bytes or 0
             require_room(original.files.folder, size, name, "point HF_HOME at another disk")
-        fetch_weights(original.files)
+        fetch_weights(original.files, progress)
     if fault := _unfit(original):
         raise UsageError(f"{name} {fault}, so it is not the original. Name the model's maker's own with --base.")
     return original

@@ -49,6 +49,7 @@ class Writer(ABC):
     options: FormatOptions
     progress: Progress
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     name: ClassVar[str]
     takes: ClassVar[tuple[str, ...]]  # of the FormatOptions

@@ -1,5 +1,6 @@
 """An adapter folder for PEFT and vLLM, under the original checkpoint's names."""
 
+import re
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,8 @@ class PeftWriter(OriginalWriter):
             self.warnings.append("PEFT loads DoRA, but vLLM does not. For vLLM, use --format hf.")
         elif adapter.rank > _VLLM_RANK:
             self.warnings.append(f"For rank {adapter.rank}, vLLM needs a --max-lora-rank of at least that.")
+        if "text_config" in self.base.files.config:
+            self.notes.append(f"In transformers, load the base model with {self._loader}, as the model card shows.")
         return [Precision("float32", 32)]
 
     def bytes_needed(self, precision: Precision) -> int:
@@ -53,8 +56,7 @@ class PeftWriter(OriginalWriter):
         )
 
     def usage(self, folder: str, precision: Precision) -> tuple[str, str]:
-        files = self.base.files
-        loader = next(iter(files.config.get("architectures") or ()), "AutoModelForCausalLM")
+        files, loader = self.base.files, self._loader
         source = f"{files.id!r}, revision={files.revision!r}" if files.revision else repr(files.folder.name)
         return "python", (
             f"from peft import PeftModel\nfrom transformers import AutoTokenizer, GenerationConfig, {loader}\n\n"
@@ -63,6 +65,11 @@ class PeftWriter(OriginalWriter):
             f"model = PeftModel.from_pretrained(base, {folder!r})\n"
             f"tokenizer = AutoTokenizer.from_pretrained({folder!r})"
         )
+
+    @property
+    def _loader(self) -> str:
+        """The class whose layers have the checkpoint's names. AutoModelForCausalLM may choose another."""
+        return next(iter(self.base.files.config.get("architectures") or ()), "AutoModelForCausalLM")
 
     def _module(self, name: str) -> str:
         """The path in transformers of the layer that has this weight in mlx-lm."""
@@ -88,6 +95,10 @@ class PeftWriter(OriginalWriter):
     def _config(self) -> Json:
         adapter, files = self.cargo.adapter, self.base.files
         alpha = adapter.scale * adapter.rank
+        # Whole paths, since only some layers are tuned. transformers 5 moves the text model of a model with vision.
+        # PEFT then renames the tensors to match, but not these, so both spellings are listed.
+        paths = {self._module(name) for name in adapter.factors}
+        paths |= {re.sub(r"^language_model\.model\.", "model.language_model.", path) for path in paths}
         return {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
@@ -96,7 +107,7 @@ class PeftWriter(OriginalWriter):
             "r": adapter.rank,
             "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
             "lora_dropout": 0.0,
-            "target_modules": sorted(map(self._module, adapter.factors)),  # whole paths: only some layers are tuned
+            "target_modules": sorted(paths),
             "use_dora": adapter.kind == "dora",
             "bias": "none",
             "inference_mode": True,
