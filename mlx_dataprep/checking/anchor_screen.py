@@ -5,6 +5,7 @@ full length are looked up by hash at every fourth byte, which is several times f
 The anchors of short texts get the automaton.
 """
 
+import json
 import re
 import string
 import unicodedata
@@ -94,7 +95,10 @@ def _slots(text: bytes) -> NDArray[np.uint64]:
 
 def _skeleton(line: bytes) -> bytes:
     if b"\\u" in line:
-        line = msgspec.json.encode(msgspec.json.decode(line))
+        try:
+            line = msgspec.json.encode(msgspec.json.decode(line))
+        except msgspec.DecodeError:  # a NaN that --allow lets through
+            line = json.dumps(json.loads(line), ensure_ascii=False).encode(errors="replace")
     if not line.isascii():
         line = _OTHER_SIGNS.sub("", folded(line.decode())).encode()
     return line.translate(_LOWER, _NOT_IN_SKELETON)

@@ -12,7 +12,7 @@ from mlx_dataprep.checking.inputs import ResolvedData
 from mlx_dataprep.checking.report import Report
 from mlx_dataprep.cli import console
 from mlx_dataprep.cli.arguments import Output
-from mlx_dataprep.cli.next_command import next_command
+from mlx_dataprep.cli.next_command import after_check, after_freeze
 from mlx_dataprep.commands.check import DamagedCopy, check_data, resolve_data
 from mlx_dataprep.commands.freeze import FreezeResult
 from mlx_dataprep.commands.outputs import refuse_overwrite
@@ -20,6 +20,7 @@ from mlx_dataprep.errors import UsageError
 from mlx_dataprep.records import FrozenCopy
 from mlx_dataprep.reports.files import refuse_unknown_format, write_report, write_rows
 from mlx_dataprep.reports.terminal import report_text
+from mlx_dataprep.reports.text import shell_line
 from mlx_dataprep.settings.merge import Settings
 from mlx_dataprep.storage.paths import output_path, real_path
 
@@ -28,14 +29,20 @@ def report_json(report: Report, frozen: FrozenCopy | None = None) -> dict[str, A
     return FreezeResult(report, frozen).to_json()
 
 
-def print_report(report: Report, output: Output, frozen: FrozenCopy | None = None) -> None:
+def print_report(
+    report: Report, output: Output, frozen: FrozenCopy | None = None, settings: Settings | None = None
+) -> None:
+    """With the `settings` that made `frozen`, the text ends with the command that trains on it."""
     console.progress.finish()
     if output.as_json:
         console.say_json(report_json(report, frozen))
     else:
         outcome = f"Frozen copy: {frozen.path}" if frozen else ""
         text = report_text(report, console.use_colour(), outcome, ["mlx-dataprep", *sys.argv[1:]])
-        console.show(f"{text}\n\n{next_command(report, sys.argv[1:])}".rstrip())
+        following = after_freeze(frozen, settings) if frozen and settings else []
+        if report.ok and sys.argv[1:2] == ["check"]:
+            following = after_check(report, sys.argv[1:])
+        console.show(f"{text}\n\nNext:\n  {shell_line(following)}" if following else text)
 
 
 def refuse_bad_output(output: Output) -> None:

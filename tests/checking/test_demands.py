@@ -39,6 +39,11 @@ def test_a_prompt_is_found_in_any_dress(row):
     assert overlaps([row], [{"question": QUESTION, "answer": "600"}]) == [1]
 
 
+def test_a_row_that_is_not_standard_json_is_searched_too():
+    row = json.dumps(chat(f"\xe9 {QUESTION}", "600") | {"score": float("nan")}).encode()
+    assert overlaps([row], [{"question": QUESTION}], allow="nonstandard-constant") == [1]
+
+
 def test_other_questions_are_left_alone():
     others = [QUESTION.replace("+", "-"), QUESTION.replace("40", "400"), QUESTION[:60], "Why? Because.", "Is 17 prime?"]
     benchmark = [chat(text, "So.") for text in (QUESTION, "Why?", "Is 7 prime?")]

@@ -14,10 +14,10 @@ from support import assistant, calling, chat, chats, cli, system, user, with_mod
 from mlx_dataprep import check, freeze
 from mlx_dataprep.checking import block_checker
 from mlx_dataprep.checking.check import run_check
-from mlx_dataprep.cli.next_command import next_command
+from mlx_dataprep.cli.next_command import after_check, after_freeze
 from mlx_dataprep.commands.check import check_data, resolve_arguments
 from mlx_dataprep.judging.policy import RuleSet
-from mlx_dataprep.settings.merge import OPTION_FIELDS, TRAINER_FIELDS
+from mlx_dataprep.settings.merge import OPTION_FIELDS, TRAINER_FIELDS, load_settings
 
 # Each plants a fault in a sound row. The first ones can be fixed.
 FIXABLE = [
@@ -271,6 +271,8 @@ def test_a_pass_ends_with_the_next_command(model):
     data = write_jsonl(Path("my t.jsonl"), chats(4))
     last = cli("check", data, "--report", "r.md", "--fix", "all").stdout.splitlines()[-1]
     assert last == "  mlx-dataprep check 'my t.jsonl' --fix all --model MODEL"
-    words = ["freeze", str(data), "--rows=r.jsonl", "--out", "copy", "--model", "m"]
-    last = next_command(check(data, **with_model(model)), words).splitlines()[-1]
-    assert last == "  mlx-dataprep train 'my t.jsonl' --out copy --model m"
+    report = check(data, **with_model(model))
+    assert after_check(report, ["check", "--rows=r.jsonl", "--", "d"]) == ["mlx-dataprep", "train", "--", "d"]
+    flags = {"valid_size": 1, "batch_size": 1}
+    copy = freeze(data, "copy", **flags).copy
+    assert after_freeze(copy, load_settings(flags))[1:] == ["train", "copy", "--batch-size", "1", "--model", "MODEL"]
