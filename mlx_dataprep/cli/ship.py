@@ -19,7 +19,7 @@ def _option(metavar: str, help: str, *names: str, **more: Any) -> Any:
     return typer.Option(*names, metavar=metavar, help=help, **more)
 
 
-@with_settings(*_FLAGS, first=())
+@with_settings(*_FLAGS)
 def ship(
     adapter: Annotated[str, typer.Argument(metavar="ADAPTER_DIR", help="The run's --adapter-path.")] = "adapters",
     *,
