@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mlx_dataprep.checking.inputs import ResolvedData
-from mlx_dataprep.checking.staging import Converted, Intake
+from mlx_dataprep.checking.intake import Converted, Intake
 from mlx_dataprep.errors import UsageError, did_you_mean
 from mlx_dataprep.exports.encoding import EMPTY, Handler
 from mlx_dataprep.exports.instructions import InstructionHandler
