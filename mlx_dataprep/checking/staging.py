@@ -11,6 +11,7 @@ from mlx_dataprep.checking.intake import MAX_BAD_BYTES, Converted, Intake
 from mlx_dataprep.errors import SourceError
 from mlx_dataprep.findings import Fault, place, size_text
 from mlx_dataprep.formats.native import json_line
+from mlx_dataprep.formats.registry import TYPES
 from mlx_dataprep.progress import SILENT, Progress
 from mlx_dataprep.records import MAX_DEPTH, MAX_LINE_BYTES, SourceFile
 from mlx_dataprep.settings.dataset import DatasetSpec
@@ -34,6 +35,7 @@ class Staged:
     left_out: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # whole sentences that start with the source's name
     fixed: Counter[str] = field(default_factory=Counter)  # conversations, by the fix that changed them in the join
+    is_joined: bool = False  # its rows are not the source's, one for one: they are joined, or picked from an export
     is_in_doubt: bool = False  # some conversation may be joined wrongly, in a way that no fix cures
 
     @property
@@ -88,5 +90,8 @@ def stage(
     staged.type, staged.left_out = intake.type, intake.converter.left_out
     staged.notes = [f"{spec.path}: {note}" for note in intake.notes]
     staged.fixed = sum((joiner.fixed for joiner in intake.joiners), Counter())
+    staged.is_joined = any(
+        TYPES[name].joins_rows or TYPES[name].export for name in intake.types.values() if name in TYPES
+    )
     staged.is_in_doubt = any(joiner.is_in_doubt for joiner in intake.joiners)
     return staged

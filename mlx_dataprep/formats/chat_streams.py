@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlx_dataprep.errors import UsageError
-from mlx_dataprep.formats.order_keys import DAY_FIRST, YEAR_FIRST, DateEvidence, order_key
+from mlx_dataprep.formats.order_keys import DAY_FIRST, YEAR_FIRST, DateEvidence, from_serial, order_key
 from mlx_dataprep.formats.transcript_order import Sorter, StoredMessage
 from mlx_dataprep.records import Json
 
@@ -77,7 +77,7 @@ def cut(orders: Orders, gap: float, sorter: Sorter, *, is_in_order: bool) -> Cut
 
 def _seconds(text: str, date_order: str = DAY_FIRST) -> float:
     """A time in seconds, or NaN. A number counts only as a Unix time, in any unit from seconds to nanoseconds."""
-    if (key := order_key(text, date_order)) is None:
+    if (key := order_key(from_serial(text), date_order)) is None:
         return math.nan
     if isinstance(key.value, timedelta):
         return key.value.total_seconds()

@@ -21,6 +21,7 @@ _CLOCK = re.compile(r"(\d\d?)[:.h](\d\d)(?:[:.](\d\d)([.,]\d+)?)? ?(?:([ap])\.? 
 _HALF_DAY = re.compile(r"(上午|午前|오전|(下午|午後|오후)) ?([\d:]+)")
 _MONTH_NAME = re.compile("jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.IGNORECASE)
 _WEEKDAY = re.compile(r"\b(?:mon|tue|wed|thu|fri|sat|sun)", re.IGNORECASE)
+_SERIAL = re.compile(r"[3-5][0-9]{4}(?:[.,][0-9]+)?")  # 1982 to 2064
 _MINUTES_SECONDS = re.compile(r"\d\d?:\d\d")
 # dateutil reads GMT+1 as POSIX does, with the opposite sign. JavaScript and Go name the zone after its offset.
 _ZONE_NOISE = re.compile(r"\([^()]*\)|\[[^][]*\]|(?:GMT|UTC) ?(?=[-+]\d)|(?<=[-+]\d{4}) [A-Z]+$|\bUhr\b")
@@ -82,6 +83,13 @@ class DateEvidence:
     def is_dotted(self) -> bool:
         """Whether all dates are like 01.02.2026, which by convention starts with the day."""
         return self._separators == {"."} and not self._seen
+
+
+def from_serial(text: str) -> str:
+    """A spreadsheet's count of days, such as 46082.5, as a date with its time. Any other text stays as it is."""
+    if not _SERIAL.fullmatch(text):
+        return text
+    return str(datetime(1899, 12, 30) + timedelta(seconds=round(float(text.replace(",", ".")) * 86400)))
 
 
 def with_hours(texts: list[str]) -> list[str]:

@@ -14,7 +14,7 @@ CITATION = "|".join(
         rf"(?:file)?cite(?:{_SEPARATOR}?{_SOURCE})+",
         r"【\d+(?::\d+)?†[^【】\n]*】",
         r"(?:&#8203;)?:contentReference\[oaicite:\d+\]\{index=\d+\}",
-        r"(?:&#8203;)?`*【oaicite:\d+】`*(?:&#8203;)?",
+        r"(?:&#8203;)?`{0,2}【oaicite:\d+】`{0,2}(?:&#8203;)?",
         r"\[oai_citation:[^\[\]\n]*\]\([^()\s]*\)",
         r"\[cite: ?\d+(?:[,-] ?\d+)*\]|\[cite_start\]",
     )

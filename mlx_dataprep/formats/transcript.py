@@ -11,6 +11,7 @@ from mlx_dataprep.findings import quoted
 from mlx_dataprep.formats.conversations import with_system
 from mlx_dataprep.formats.fields import Fields, Reading, Unconvertible, as_switch, as_text
 from mlx_dataprep.formats.messages import read_message
+from mlx_dataprep.formats.order_keys import from_serial
 from mlx_dataprep.formats.speakers import role_of, unknown_speaker
 from mlx_dataprep.formats.tools import tools_of
 from mlx_dataprep.records import Json
@@ -51,7 +52,7 @@ def order_text(fields: Fields, columns: str) -> str:
     if "+" not in columns or fields.column(columns) is not None:
         return _text(fields.column(columns), "order")
     date, *times = (_text(fields.column(column.strip()), "order") for column in columns.split("+"))
-    return " ".join([_MIDNIGHT.sub("", date), *times]).strip()
+    return " ".join([_MIDNIGHT.sub("", from_serial(date)), *times]).strip()
 
 
 @lru_cache(maxsize=4096)
@@ -89,7 +90,6 @@ def message_row(fields: Fields) -> Json:
         fields.get("conversation")
     if columns := reading.mapping.get("order"):
         order_text(fields, columns)
-        reading.found.add("order")
     is_private(fields)
     speaker = cell_text(fields, "role")
     if not speaker and role_of(speaker, reading) is None:

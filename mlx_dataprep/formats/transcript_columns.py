@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 from mlx_dataprep.errors import UsageError
 from mlx_dataprep.findings import Remedy
 from mlx_dataprep.formats.fields import Fields, Reading, column_names, listed
-from mlx_dataprep.formats.order_keys import DAY_FIRST, TIME_OF_DAY, order_key
+from mlx_dataprep.formats.order_keys import DAY_FIRST, TIME_OF_DAY, from_serial, order_key
 from mlx_dataprep.formats.speakers import is_certain, likely_roles, prepare_roles, role_of
 from mlx_dataprep.formats.transcript import PRIVACY_FIELDS, marks_note, plain
 from mlx_dataprep.settings.dataset import fold
@@ -36,6 +37,7 @@ _PRIVACY_NAMES = {
     "public": re.compile("(is)?(public(reply|comment)?|external|visible(to(customer|client|user))?|customervisible)"),
 }
 _NUMBER, _DATE, _CLOCK, _MOMENT = "number", "date", "clock", "moment"
+_HAS_CLOCK = re.compile(r"\d[:h]\d\d|\d,? \d\d?\.\d\d\b")
 _CELLS = 30  # of each column, to tell what it holds
 _MAX_SPEAKERS = 12
 
@@ -97,11 +99,12 @@ def _cells(rows: list[Any], column: str) -> list[str]:
 
 def _kind(rows: list[Any], column: str) -> str | None:
     """What most of a column's first cells are: numbers, dates, times of day, both together, or none of these."""
-    cells = [cell for cell in _cells(rows[:_CELLS], column) if cell]
+    cells = [normalize("NFKC", cell[:200]) for cell in _cells(rows[:_CELLS], column) if cell]
+    cells = list(map(from_serial, cells)) if "date" in plain(column) else cells
     kinds = []
     for cell in cells:
         if key := order_key(cell, DAY_FIRST):
-            has_clock = ":" in cell.removesuffix("00:00:00")
+            has_clock = _HAS_CLOCK.search(cell.removesuffix("00:00:00"))
             is_number = key.kind.startswith("a number")
             kinds.append(
                 _NUMBER if is_number else _CLOCK if key.kind == TIME_OF_DAY else _MOMENT if has_clock else _DATE

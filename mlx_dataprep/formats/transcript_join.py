@@ -79,6 +79,7 @@ class TranscriptJoiner:
         if renamed := [(field, column) for field, column in guessed.items() if field != column.lower()]:
             self._column_notes.append(f"columns as with {map_flags(renamed)}.")
         self._converter.require_columns(sample, ("conversation", "role", "content", "order"))
+        self._reading.found.add("order")
         if "order" not in mapping and (unread := self._unread_order or guess_order(sample, mapping)):
             self._unread_order = unread
         if not mapping.get("conversation"):

@@ -1,11 +1,13 @@
 """Exports of WhatsApp, Telegram, Slack and Discord, and streams that are cut at their pauses."""
 
 import random
+import re
+import shlex
 from pathlib import Path
 
 import pytest
 from source_rows import SAVED, converted, texts, write_json, write_table, write_zip
-from support import chat, read_jsonl
+from support import chat, cli, read_jsonl, words
 
 from mlx_dataprep import DataprepError, check, freeze
 
@@ -242,3 +244,20 @@ def test_a_gap_cuts_a_table_without_ids(times):
         converted(name)
     with pytest.raises(DataprepError, match="with its unit"):
         converted(name, ANN, gap="6")
+
+
+@pytest.mark.slow
+def test_the_guide_takes_a_chat_to_an_evaluated_adapter(model):
+    lines = [
+        f"{1 + n // 2:02}/03/2026, {9 + 12 * (n % 2)}:0{turn} - {who}: {n} {words(3, n) if not turn else 'amber'}"
+        for n in range(60)
+        for turn, who in enumerate(("Bo", "Ann Lee"))
+    ]
+    write_zip("chat.zip", {"WhatsApp Chat with Bo.txt": "\n".join(lines), "notes.txt": "An attachment."})
+    page = (Path(__file__).parents[2] / "docs/chat-exports.md").read_text().replace("\\\n", "")
+    look, train, evaluate = map(shlex.split, re.findall("^mlx-dataprep (.*)", page, re.M))
+    assert "'Ann Lee' (60)" in cli(*look).stdout
+    done = cli(*train, "--model", model, "--num-layers", 2, "--learning-rate", 1e-3)
+    assert done.returncode == 0, done.stdout + done.stderr
+    done = cli(*evaluate, "--max-tokens", 4)
+    assert "Traceback" not in done.stderr and done.returncode == 0, done.stdout + done.stderr

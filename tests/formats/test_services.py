@@ -228,6 +228,20 @@ def test_traces_with_messages_in_cells(request_, response):
     assert (rows_of(staged), [fault.line for fault in staged.faults]) == ([chat("Hi", "Hello")], [4])
 
 
+def test_a_cell_that_was_cut_short_is_not_trained_as_text():
+    cells = [json.dumps([user("Hi")]), json.dumps(assistant("Hello"))]
+    staged = converted(
+        write_table("a.csv", ["input", "output"], cells, [cells[0][:-5], "Hello"], [cells[0], cells[1][:-5]])
+    )
+    assert (staged.rows, [row.fault.line for row in staged.bad]) == (1, [3, 4])
+
+
+def test_an_answer_that_the_request_started_is_whole():
+    request = {"custom_id": "0", "params": {"messages": [user("As JSON?"), assistant("{")]}}
+    staged = converted(write_jsonl(Path("a.jsonl"), [request, anthropic_result(0, '"a": 1}')]))
+    assert texts(staged) == [["As JSON?", '{"a": 1}']]
+
+
 def test_a_conversation_that_is_the_subject_of_a_question_is_no_trace():
     row = [json.dumps(chat("Hi", "Hello")["messages"]), "A greeting."]
     assert texts(converted(write_table("a.csv", ["input", "output"], row))) == [row]
@@ -282,6 +296,23 @@ def test_an_agents_log_is_one_conversation(name, events):
     messages = [user("Both ports?"), calls, result(1, "14:10"), result(2, "15:00"), assistant("Soon.")]
     assert (staged.type, rows_of(staged)) == (name, [{"messages": messages}])
     assert f"--type {name}" in check("log.jsonl").findings[0].hint
+
+
+def test_an_answer_keeps_the_command_that_asked_for_it():
+    events = [event("1", None, "user", "Hi"), event("2", "1", "assistant", "Hello")]
+    events += [event("3", "2", "user", "<command-name>/review</command-name>")]
+    events += [event("4", "3", "user", "Review the change.", isMeta=True), event("5", "4", "assistant", "Fine.")]
+    assert texts(converted(write_jsonl(Path("log.jsonl"), events))) == [["Hi", "Hello", "Review the change.", "Fine."]]
+
+
+@pytest.mark.parametrize("body", [{}, {"choices": []}, {"object": "list", "data": [{"embedding": []}], "usage": {}}])
+def test_a_result_without_an_answer_is_not_trained_as_one(body):
+    rows = [
+        {"custom_id": "0", "body": {"input": "Hi"}},
+        {"custom_id": "0", "response": {"status_code": 200, "body": body}},
+    ]
+    staged = converted(write_jsonl(Path("a.jsonl"), rows))
+    assert (staged.rows, [fault.rule for fault in staged.faults]) == (0, ["failed-answer"])
 
 
 def test_anthropic_blocks_of_a_user_stay_apart_and_a_caller_is_no_argument():

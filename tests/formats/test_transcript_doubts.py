@@ -29,6 +29,12 @@ def test_a_date_and_a_time_order_together(order):
     assert (texts(staged), staged.left_out) == ([["a", "b", "c"]], [])
 
 
+def test_a_spreadsheets_count_of_days_is_a_date():
+    rows = [[1, "agent", "09:20", 46083, "b"], [1, "customer", "15:00", 46082, "a"]]
+    name = write_table("a.csv", ["Ticket", "Author", "Time", "Date", "Body"], *rows)
+    assert texts(transcript(name, "order=Time")) == [["a", "b"]]
+
+
 def test_a_file_that_is_out_of_order_is_reported_until_the_user_decides():
     name = write_table("a.csv", HEADER, *reversed(FIRST))
     assert [str(fault.remedies[0]) for fault in transcript(name).faults] == ["--map order=Sent"]

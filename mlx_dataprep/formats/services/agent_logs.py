@@ -18,10 +18,11 @@ _CODEX_LINES = ("session_meta", "response_item", "event_msg", "turn_context", "c
 # What the programs write in the user's name.
 _NOT_TYPED = re.compile(
     r"\s*(<(command-(name|message)|local-command-\w+|bash-(input|stdout|stderr)|system-reminder|ide_\w+"
-    r"|environment_context|user_instructions|permissions instructions|turn_aborted|user_shell_command)>"
+    r"|environment_context|user_instructions|permissions instructions|turn_aborted|user_shell_command"
+    r"|skill|subagents|subagent_notification|task-notification)>"
     r"|\[Request interrupted by user|# AGENTS\.md instructions|Caveat: The messages below)"
 )
-_REMINDER = re.compile(r"\s*<system-reminder>(?:[^<]++|<(?!/?system-reminder>))*+</system-reminder>\s*")
+_REMINDER = re.compile(r"<system-reminder>(?:[^<]++|<(?!/?system-reminder>))*+</system-reminder>\s*")
 _MEDIA = ("image", "input_image", "document")
 
 
@@ -89,10 +90,12 @@ def _with_siblings(path: list[str], by_id: dict[str, Json]) -> list[Json]:
 def _claude_code_messages(events: list[Json], omitted: Counter[str]) -> Iterator[Json]:
     for event in events:
         message = event["message"]
-        if event.get("isMeta") or event.get("isApiErrorMessage") or dig(message, "model") == "<synthetic>":
+        if event.get("isApiErrorMessage") or dig(message, "model") == "<synthetic>":
             omitted[_INJECTED] += 1
         elif text_at(message, "role") in ("user", "assistant"):
-            yield {key: message.get(key) for key in ("role", "content", "stop_reason")}
+            yield {key: message.get(key) for key in ("role", "content", "stop_reason")} | {
+                "isMeta": event.get("isMeta")
+            }
 
 
 def codex_event(row: RawRow) -> tuple[str, Json]:
@@ -126,37 +129,62 @@ def codex_sessions(events: list[Json], omitted: Counter[str]) -> list[Json]:
 
 
 def session(fields: Fields) -> Json:
-    """The chat of one session's items, up to its first picture or cut-off answer."""
-    omitted, items = fields.reading.omitted, []
-    for item in (fields.child(each, "items").row for each in fields.items("items")):
+    """The chat of one session's items."""
+    omitted = fields.reading.omitted
+    items = _trainable([fields.child(each, "items").row for each in fields.items("items")], omitted)
+    row = chat_of_items(fields, [_without_marks(item) for item in _as_typed(items, omitted)])
+    messages = row["messages"]
+    while messages and messages[-1]["role"] == "assistant" and not _says_something(messages[-1]):
+        messages.pop()  # it was interrupted while it thought
+    return row | {"messages": whole_exchanges(messages, omitted)}
+
+
+def _says_something(answer: Json) -> bool:
+    return bool(answer["content"].strip() or answer.get("tool_calls"))
+
+
+def _without_marks(item: Json) -> Json:
+    return {key: value for key, value in item.items() if key not in ("stop_reason", "isMeta")}
+
+
+def _trainable(items: list[Json], omitted: Counter[str]) -> list[Json]:
+    """The items before the first picture or cut-off answer."""
+    for end, item in enumerate(items):
         blocks = [*objects_at(item, "content"), *objects_at(item, "output")]
         if any(text_at(each, "type") in _MEDIA for block in blocks for each in (block, *objects_at(block, "content"))):
             omitted["ending{s} of a session, from a picture or a document on"] += 1
-            break
+            return items[:end]
         if item.get("stop_reason") in ("max_tokens", "refusal"):
             omitted["ending{s} of a session, from a cut-off or refused answer on"] += 1
-            while items and items[-1].get("role") == "assistant":
-                items.pop()
-            break
-        item = {key: value for key, value in item.items() if key != "stop_reason"}
-        if item.get("role") != "user":
-            items.append(item)
-        elif content := _typed(item, omitted):
-            items.append(item | {"content": content})
-    row = chat_of_items(fields, items)
-    messages = row["messages"]
-    while (
-        messages
-        and messages[-1]["role"] == "assistant"
-        and not (messages[-1]["content"].strip() or messages[-1].get("tool_calls"))
-    ):
-        messages.pop()  # it was interrupted while it thought
-    return row | {"messages": whole_exchanges(messages, omitted)}
+            while end and items[end - 1].get("role") == "assistant":
+                end -= 1
+            return items[:end]
+    return items
+
+
+def _as_typed(items: list[Json], omitted: Counter[str]) -> Iterator[Json]:
+    """The items without the program's own texts. One stays where nothing else asks for the answer, as in a command."""
+    is_asked, prompt = False, None
+    for item in items:
+        if item.get("role") == "user" and not (content := _typed(item, omitted)):
+            prompt = item if item.get("content") else prompt
+        elif item.get("role") == "user":
+            is_asked, prompt = True, None
+            yield item | {"content": content}
+        else:
+            if prompt and not is_asked:
+                omitted[_INJECTED] -= 1
+                yield prompt
+            is_asked, prompt = text_at(item, "type").endswith("_output"), None
+            yield item
 
 
 def _typed(message: Json, omitted: Counter[str]) -> list[Any]:
     """The blocks of a user's message, without what the program put there."""
     content = message.get("content")
+    if message.get("isMeta"):
+        omitted[_INJECTED] += 1
+        return []
     blocks = []
     for block in [{"type": "text", "text": content}] if isinstance(content, str) else list_at(message, "content"):
         if not isinstance(text := dig(block, "text"), str):

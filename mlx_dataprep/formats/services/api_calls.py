@@ -21,6 +21,7 @@ _HOSTED = ("_call", "_call_output", "_tool_result", "server_tool_use", "mcp_tool
 _CUT_OFF = ("length", "max_tokens", "max_output_tokens", "model_context_window_exceeded", "pause_turn", "incomplete")
 _REFUSED = ("content_filter", "refusal", "safety", "recitation", "blocklist", "prohibited_content", "spii")
 _FAILED = ("failed", "cancelled", "canceled", "expired", "errored", "error", "queued", "in_progress")
+_ABOUT_A_RESPONSE = ("choices", "candidates", "usage", "status_code", "system_fingerprint")
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
@@ -82,7 +83,7 @@ def exchange(fields: Fields, request: Any, response: Any) -> Json:
     row = chat_of_items(
         fields, [*system, *items, *answer], unpacked(request.get("tools") or request.get("functions"), "tools")
     )
-    last = row["messages"][-1] if row["messages"] else {}
+    last = row["messages"][-1] if row["messages"] and answer else {}
     if response is not None and not (
         last.get("role") == "assistant" and (last["content"].strip() or last.get("tool_calls"))
     ):
@@ -112,7 +113,9 @@ def _answer(content: Any) -> Json:
 
 
 def _response_items(response: Any) -> list[Any]:
-    if isinstance(response, list) and response and all(dig(item, "role") or dig(item, "type") for item in response):
+    if response in ({}, []):
+        return []
+    if isinstance(response, list) and all(dig(item, "role") or dig(item, "type") for item in response):
         are_blocks = all(text_at(item, "type") in ("text", "thinking", "tool_use") for item in response)
         items = [_answer(response)] if are_blocks else response
     elif not isinstance(response, dict):
@@ -127,8 +130,8 @@ def _response_items(response: Any) -> list[Any]:
         items = response["output"]
     elif "role" in response or text_at(response, "type") in ITEMS:
         items = [response]
-    elif response.get("error") and len(response) < 4:
-        leave_out("failed request{s}", "The request has no answer (error).")
+    elif (response.get("error") and len(response) < 4) or not response.keys().isdisjoint(_ABOUT_A_RESPONSE):
+        items = []
     else:
         items = list_at(response, "messages") or [_answer(as_json_text(response))]
     return [_whole_answer(item) for item in items]

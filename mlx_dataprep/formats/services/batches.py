@@ -55,7 +55,7 @@ def batch(fields: Fields) -> Json:
 
 
 def _response(row: Json) -> Any:
-    if (code := text_at(row, "response", "status_code")) not in ("", "200"):
+    if (code := text_at(row, "response", "status_code")) and not code.startswith("200"):
         leave_out("failed request{s}", f"The request has no answer (status {code[:3]}).")
     require_success("failed" if row.get("error") else text_at(row, "result", "type"))
     return dig(row, "response", "body") or dig(row, "result", "message") or row.get("response") or ""

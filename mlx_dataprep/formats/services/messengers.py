@@ -90,7 +90,7 @@ def _is_slack_member(row: Any) -> bool:
 
 class Slack(Messenger):
     _SPOKEN = ("", "thread_broadcast", "reply_broadcast", "file_share", "me_message", "bot_message")
-    _MARKUP = re.compile(r"<([^<>|]+)(?:\|([^<>]*))?>")
+    _MARKUP = re.compile(r"<((?:[@#!]|[a-z]+:)[^<>|]+)(?:\|([^<>]*))?>")
 
     def __init__(self, omitted: Counter[str]) -> None:
         super().__init__(omitted)
@@ -137,7 +137,8 @@ def is_discord(fields: Fields) -> bool:
     is_own = (
         all(map(fields.has, ("id", "timestamp", "contents"))) and len(fields.row) == 4 and fields.has("attachments")
     )
-    return is_own or all(map(fields.has, ("authorid", "author", "date", "content")))
+    has_id = fields.has("authorid") or (fields.has("author_id") and fields.has("reactions"))
+    return is_own or (has_id and all(map(fields.has, ("author", "date", "content"))))
 
 
 class Discord(Messenger):
@@ -163,7 +164,7 @@ class Discord(Messenger):
         if self._NOTICE.fullmatch(text := cells.optional_text("content")):
             raise LeftOut(NOTICE)
         author = cells.text("author")
-        names = (author, author.rpartition("#")[0], cells.optional_text("authorid"))
+        names = (author, author.rpartition("#")[0], cells.optional_text("authorid", "author_id"))
         return Post(
             row.file, names, cells.text("date"), self._caption(self._spelled_out(text, []), cells.get("attachments"))
         )

@@ -19,6 +19,7 @@ _OWN_COLUMNS = {  # Langfuse's, in its tables and in its storage exports
     *("project_id", "parent_observation_id", "completion_start_time", "usage_details"),
 }
 _NAMES_A_ROLE = re.compile(r"""\\*["'](role|type|lc)\\*["']\s*:""")
+_BROKEN_MESSAGES = re.compile(r"""[\s"]*(\[\s*)?\{\s*\\*["'](role|messages|content|choices|lc)\\*["']""")
 _LANGCHAIN_ROLES = {"human": "user", "ai": "assistant", "system": "system", "tool": "tool"}
 _MOST_LAYERS = 3
 
@@ -66,7 +67,11 @@ def trace(fields: Fields) -> Json:
     ):
         require_success("error")
     require_success(fields.optional_text("finish_reason"))
-    request, output = _request(_decoded(fields.need(*_INPUT, "messages"))), _decoded(fields.get(*_OUTPUT))
+    asked, output = _decoded(fields.need(*_INPUT, "messages")), _decoded(fields.get(*_OUTPUT))
+    if any(isinstance(cell, str) and _BROKEN_MESSAGES.match(cell) for cell in (asked, output)):
+        hint = "A spreadsheet cuts cells at 32,767 characters, so use the file as it was exported."
+        raise Unconvertible("A cell starts as messages do, and is not whole JSON.", hint)
+    request = _request(asked)
     if request.keys().isdisjoint(("messages", "input", "prompt", "contents")) or request.get("input") == "":
         raise LeftOut("row{s} whose input is no conversation")
     if fields.has("tools"):

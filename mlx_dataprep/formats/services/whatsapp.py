@@ -18,7 +18,7 @@ _STUB = re.compile(
     r"|arquivo anexado|fichier joint|file allegato)\)"
     r"|[^\n:]{1,20}: https://maps\.google\.com/\?q=[-\d.,]+|live location shared|null"
 )
-_EDITED = re.compile(rf"\s*{_BY_THE_APP}<[^<>\n]+>$| <[^<>\n]*(?:edit|bearbeitet|modifi|bewerkt|измен)[^<>\n]*>$")
+_EDITED = re.compile(rf"{_BY_THE_APP}<[^<>\n]+>$| <[^<>\n]*(?:edit|bearbeitet|modifi|bewerkt|измен)[^<>\n]*>$")
 _NOTICE = re.compile(
     r"(?:This message was deleted|You deleted this message|Message deleted|Waiting for this message"
     r"|Missed (?:group )?(?:voice|video) call|Messages (?:and calls|to this (?:group|chat)) are .*encrypt.*"
@@ -37,7 +37,7 @@ class WhatsApp(Messenger):
         if text_at(row.value, "service") != "whatsapp":
             hint = "Its lines start with a date and a time, as in: 01/03/2026, 09:00 - Ann: Hello"
             raise Unconvertible("The row is not a message of WhatsApp's export.", hint)
-        author, marked = text_at(row.value, "author"), _EDITED.sub("", text_at(row.value, "text").rstrip())
+        author, marked = text_at(row.value, "author"), _without_edit_mark(text_at(row.value, "text"))
         text = without_direction_marks(marked)
         if not author or _NOTICE.fullmatch(text):
             raise LeftOut(NOTICE)
@@ -57,6 +57,13 @@ class WhatsApp(Messenger):
         return Post(row.file, (author,), text_at(row.value, "sent"), self._caption(text, has_stub))
 
 
+def _without_edit_mark(text: str) -> str:
+    text = text.rstrip()
+    return text[: mark.start()].rstrip() if (mark := _EDITED.search(text, max(len(text) - 100, 0))) else text
+
+
 def _is_file_name(text: str) -> bool:
     """Whether this is how iOS describes a document: its name, and perhaps its number of pages."""
-    return bool(re.fullmatch(rf"[^\n]*(?:• {_BY_THE_APP}[^\n]*|\.(?:pdf|docx?|xlsx?|pptx?|txt|csv|zip|vcf) )", text))
+    return len(text) < 300 and bool(
+        re.fullmatch(rf"[^\n]*(?:• {_BY_THE_APP}[^\n]*|\.(?:pdf|docx?|xlsx?|pptx?|txt|csv|zip|vcf) )", text)
+    )
