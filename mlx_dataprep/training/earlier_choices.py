@@ -37,7 +37,7 @@ def with_earlier_choices(settings: Settings, progress: Progress) -> Settings:
     if earlier.keep_best and not (options.keep_best or options.early_stop):
         progress.note("The run was started with --keep-best, and continues with it.")
         settings = settings.with_values(keep_best=True)
-    if earlier.options.train_on or earlier.objective != "sft":
+    if earlier.options.train_on or earlier.options.objective:
         # The cheaper steps round differently, so those that the first part went without stay off.
         stored = earlier.settings["dataprep"]
         off = [name for name in _CHEAPER_STEPS if not stored.get(name) and name not in settings.given]

@@ -83,10 +83,8 @@ def _halve(run: Launch, listener: Listener) -> Ended | None:
         if candidate.stopped_early or (passed and candidate.rounds[-1].iteration == end):
             candidate.rounds.append(candidate.rounds[-1])
             continue
-        listener.progress.note(
-            f"Sweep, round {passed + 1} of {len(rounds)}: candidate {number} ({settings_text(candidate.settings)}) "
-            f"trains to iteration {end:,}."
-        )
+        name = settings_text(candidate.settings)
+        listener.progress.note(f"Sweep, round {passed + 1} of {len(rounds)}: {name} trains to iteration {end:,}.")
         own = _candidate_run(run, number, end)
         ended = supervise(own, listener)
         if not _take_result(candidate, own, ended):
@@ -94,7 +92,7 @@ def _halve(run: Launch, listener: Listener) -> Ended | None:
         if ended.interrupt:  # it came just as the round ended
             return ended._replace(report=TrainerReport("interrupted", "Stopped by a signal."))
         if candidate.has_failed:
-            listener.progress.note(f"Candidate {number} is out. {ended.report.message}")
+            listener.progress.note(f"{name} is out. {ended.report.message}")
     run.folder.delete_candidates()
     if any(each.outcome == "out-of-memory" for each in candidates):
         return Ended(run.record, TrainerReport("failed", "No candidate is left. Add --fit, or sweep lighter values."))

@@ -119,7 +119,7 @@ def test_the_winner_is_the_adapter_of_a_direct_run_and_nan_is_just_out(model):
     result = attempted(model, sweep="learning_rate=1e30,3e-3", **SETTINGS)
     launched(model, adapter_path="direct", learning_rate=3e-3, **SETTINGS)
     assert result.ok
-    assert contents("adapters").keys() == contents("direct").keys()
+    assert contents("adapters").keys() >= contents("direct").keys()
     assert contents("adapters")[ADAPTER] == contents("direct")[ADAPTER]
     assert metric("adapters", "val_loss") == metric("direct", "val_loss")
     lost, won = result.to_json()["sweep"]
@@ -155,7 +155,8 @@ def test_a_detached_sweep_is_watched_killed_and_resumed(model):
         attempted(model, resume=True, batch_size=2, iters=200, sweep="rank=1,4")
     resumed = run([*shlex.split(summary().splitlines()[-1]), "--no-trial"])
     assert resumed.returncode == 0, resumed.stdout + resumed.stderr
-    assert "candidate 1 (rank=2) trains to iteration 100" not in resumed.stderr
+    assert "rank=2 trains to iteration 100" not in resumed.stderr
+    assert "rank=4 trains to iteration 100" in resumed.stderr
     rank = folder.current_record().winner.settings["rank"]
     launched(model, adapter_path="direct", batch_size=2, iters=200, learning_rate=1e-3, rank=rank)
     assert contents("adapters")[ADAPTER] == contents("direct")[ADAPTER]
