@@ -35,7 +35,7 @@ def freeze(
         if checked.selection.kinds.get("train") in PAIRED:
             _print_with_command(checked, copy, output)
         else:
-            print_report(checked.report, output, copy)
+            print_report(checked.report, output, copy, resolved.settings)
 
 
 def _print_with_command(checked: "Checked", copy: FrozenCopy, output: Output) -> None:
