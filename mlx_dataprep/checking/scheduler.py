@@ -62,7 +62,7 @@ class Scheduler:
             return self._with_engine(pool, size, partial(self._table, inputs, cache))
 
     def run_again(self, table: RowTable, rows: Rows) -> tuple[RowTable, EngineChoice | None]:
-        """Check the lines of these rows again, and keep every other row's result. Token ids are not kept."""
+        """Check the lines of these rows again, and keep every other row's result."""
         jobs = {
             part.first: SomeLines(part.block, table.lines_in_block(part, rows[positions]))
             for part, positions in table.by_part(rows)
