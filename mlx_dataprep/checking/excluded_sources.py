@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from mlx_dataprep.checking.staging import Converted, Intake
+from mlx_dataprep.checking.intake import Converted, Intake
 from mlx_dataprep.errors import DataprepError, SourceError
 from mlx_dataprep.findings import place
 from mlx_dataprep.formats.native import Features, to_example

@@ -76,6 +76,7 @@ class Suggestion:
     dropped: dict[str, int] = field(default_factory=dict)
     warnings: dict[str, int] = field(default_factory=dict)  # those that remain and may harm the model
     notes: list[str] = field(default_factory=list)
+    rows_checked: int = 0  # by that command, which may join or split the rows of the sources
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from mlx_dataprep.checking.hash_index import Rows, distinct
 from mlx_dataprep.checking.labels import find_labels
 from mlx_dataprep.checking.parsed_row import Flag
 from mlx_dataprep.checking.partition import DEFAULT_SIZE, hold_out
+from mlx_dataprep.checking.row_keys import row_keys
 from mlx_dataprep.checking.row_sizes import start_families
 from mlx_dataprep.checking.row_table import RowTable
 from mlx_dataprep.checking.sampling import sampled, weighted
@@ -219,6 +220,16 @@ class Selector:
     def copies(self) -> tuple[Rows, Rows]:
         self._copies = self._copies or self.table.index.repeats(("high", "low"), self.comparable())
         return self._copies
+
+    def differed_before_cut(self, rows: Rows, others: Rows) -> Rows:
+        is_cut = self.table.row_faults.rows_with(lambda fault: fault.rule == "prompt-cut", len(self.table))
+        marked = is_cut[rows] | is_cut[others]
+        sources = np.zeros((2, marked.sum()), np.uint64)
+        for keys, own in zip(sources, (rows[marked], others[marked]), strict=True):
+            for position, line in self.table.lines(own, source=True):
+                keys[position] = row_keys(line, self.row_settings.features).turns
+        marked[marked] = sources[0] != sources[1]
+        return marked
 
     def same_prompts(self, among: Rows) -> tuple[Rows, Rows]:
         return self.table.index.repeats(("prompt",), among)

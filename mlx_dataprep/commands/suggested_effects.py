@@ -39,8 +39,16 @@ def described(found: Recheck, given: Settings) -> Suggestion:
         fixed=report.fixed,
         dropped=report.dropped,
         warnings={name: found.count(name) for name, rule in rules().items() if name in live and rule.may_harm},
-        notes=[*_held_out_notes(checked), *dominance_notes(checked.table, checked.selection)],
+        notes=[*_reading_notes(found), *_held_out_notes(checked), *dominance_notes(checked.table, checked.selection)],
+        rows_checked=report.rows_checked,
     )
+
+
+def _reading_notes(found: Recheck) -> list[str]:
+    """What a suggested join skips or leaves out, such as private messages."""
+    sources = [each.staged for each in found.checked.table.inputs if each.staged and each.staged.is_joined]
+    notes = [found.checked.policy.redact(note) for source in sources for note in source.notes]
+    return notes if found.changes.keys() & {"type", "map"} else []
 
 
 def _source_splits(checked: Checked) -> Any:

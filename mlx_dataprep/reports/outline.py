@@ -206,7 +206,7 @@ def way_forward(report: Report, command: Sequence[str] = ()) -> list[str]:
     words = shell_line([*command[:end], *suggestion.args, *command[end:]])
     kept, checked = suggestion.rows_kept, report.rows_checked
     # Splitting long rows and weights make more rows, and joining a transcript's messages makes fewer.
-    is_subset = kept <= checked and not suggestion.rows_split and "transcript" not in suggestion.args
+    is_subset = kept <= checked and suggestion.rows_checked == checked
     rows = f"keeps {kept:,} of {plural(checked, 'row')}" if is_subset else f"gives {plural(kept, 'row')}"
     sentence = f"This passes, and {rows}:" if command else f"With these flags added the check passes, and {rows}:"
     return [sentence, words, *_effects(suggestion)]

@@ -45,7 +45,10 @@ def mixed_formats(data: Dataset) -> Iterator[RowsFault]:
     before_split=True,
 )
 def duplicate(data: Dataset) -> Iterator[RowsFault]:
-    """The same conversation and tools twice in a split. Key order and JSON spacing do not count."""
+    """The same conversation and tools twice in a split. Key order and JSON spacing do not count.
+
+    Rows that are equal only because their questions were cut get a warning, like the cut itself.
+    """
     later, first = data.copies()
     if "split-leak" in data.settings.options.fix:  # copies of a training row then stay in a held-out split
         later, groups = grouped(later, first)
@@ -53,4 +56,9 @@ def duplicate(data: Dataset) -> Iterator[RowsFault]:
     within = (data.split_of[later] == data.split_of[first]) & (later != first)
     if data.repeats_intended:
         within &= data.split_of[later] > 0
-    yield RowsFault(later[within], Fault("duplicate", f"The same as {OTHER}."), first[within])
+    later, first = later[within], first[within]
+    is_cut = data.differed_before_cut(later, first)
+    yield RowsFault(later[~is_cut], Fault("duplicate", f"The same as {OTHER}."), first[~is_cut])
+    message = f"The same as {OTHER}, but only because what told their questions apart is cut off."
+    hint = "Cut elsewhere with --truncate, raise --max-seq-length, or use --drop prompt-cut."
+    yield RowsFault(later[is_cut], Fault("duplicate", message, hint, soft=True), first[is_cut])

@@ -77,6 +77,9 @@ class Dataset(Protocol):
     def copies(self) -> tuple[Column, Column]:
         """The rows that repeat an earlier one, and the first such row for each."""
 
+    def differed_before_cut(self, rows: Column, others: Column) -> Column:
+        """For each pair of equal rows, whether they are so only because --overflow truncate cut a question."""
+
     def same_prompts(self, among: Column) -> tuple[Column, Column]:
         """The marked rows whose prompt an earlier one has, and the first such row for each."""
 

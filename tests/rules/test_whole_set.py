@@ -97,3 +97,12 @@ def test_prompt_heavy(model):
     heavy = [chat(words(40, n), "Yes.") for n in range(8)]
     assert is_found(heavy) and not is_found(chats(8))
     assert not any(is_found(heavy, **mask) for mask in ({"mask_prompt": True}, {"train_on": "all"}))
+
+
+def test_a_duplicate_that_a_cut_has_made_is_a_warning(model):
+    rows = [chat(f"{n} {words(99)}", "Yes.") for n in (1, 2, 1)]
+    report = check(write_jsonl(Path("t.jsonl"), rows), **with_model(model, max_seq_length=64, overflow="truncate"))
+    assert [(each.line, each.severity) for each in report.findings if each.rule == "duplicate"] == [
+        (2, "warning"),
+        (3, "error"),
+    ]
