@@ -115,7 +115,17 @@ def write_batch(path: Path, rows: Rows) -> None:
             print(json.dumps({"custom_id": str(number), "response": {"body": body}}), file=results)
 
 
-MESSENGERS = {"whatsapp.txt": write_whatsapp, "telegram.json": write_telegram}
+def write_transcript(path: Path, rows: Rows) -> None:
+    """Tickets of four messages, whose halves lie a thousand tickets apart."""
+    with path.open("w", newline="") as stream:
+        writer = csv.writer(stream)
+        writer.writerow(["Ticket", "Author", "Sent", "Body"])
+        for number, (time, who, text) in enumerate(posts(rows)):
+            writer.writerow([f"{number // 4000}-{number // 2 % 1000}", who, time, text])
+
+
+FLAGS = dict.fromkeys(("whatsapp.txt", "telegram.json"), ("--map", "assistant=Ann"))
+FLAGS["transcript.csv"] = ("--type", "transcript", "--map", "order=Sent,user=Bo,assistant=Ann")
 WRITERS = {
     "lines.jsonl": text_file(lambda row: json.dumps(row) + "\n"),
     "together.jsonl": text_file(json.dumps),
@@ -126,7 +136,9 @@ WRITERS = {
     "workbook.xlsx": write_xlsx,
     "chatgpt.zip": write_chatgpt,
     "batch": write_batch,
-    **MESSENGERS,
+    "whatsapp.txt": write_whatsapp,
+    "telegram.json": write_telegram,
+    "transcript.csv": write_transcript,
 }
 
 
@@ -134,7 +146,7 @@ def convert(source: Path, out: Path) -> tuple[float, int]:
     """The command's CPU seconds, and the peak of its processes' resident memory together."""
     before, peak = resource.getrusage(resource.RUSAGE_CHILDREN), 0
     command = [sys.executable, "-m", "mlx_dataprep", "convert", str(source), "--out", str(out)]
-    command += ["--map", "assistant=Ann"] * (source.name in MESSENGERS)
+    command += FLAGS.get(source.name, ())
     process = psutil.Popen(command, stdout=subprocess.DEVNULL)
     while process.poll() is None:
         with suppress(psutil.Error, subprocess.TimeoutExpired):

@@ -17,7 +17,7 @@ class MessageStore:
     def __init__(self, database: sqlite3.Connection, max_bytes: int) -> None:
         self._database, self._limit = database, max_bytes + OVERRUN_BYTES
         database.executescript(
-            "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -32000;"
+            "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -8000;"
             " CREATE TABLE messages (conversation TEXT, position TEXT, message BLOB);"
         )
 
