@@ -33,6 +33,7 @@ _DTYPES = {
     "bool": "BOOL",
     **{f"{sign}int{bits}": f"{letter}{bits}" for sign, letter in (("", "I"), ("u", "U")) for bits in (8, 16, 32, 64)},
 }
+_QUANTIZED_PARTS = ("weight", "scales", "biases")
 # The names of a plain transformers decoder. mlx-lm keeps such matrices and vectors as they are.
 _PLAIN_NAME = re.compile(r"(lm_head|model\.(embed_tokens|norm|layers\.\d+\.[\w.]+))\.(weight|bias)")
 
@@ -50,9 +51,13 @@ class Weight:
     parts: Tensors  # by the last word of the name: the parameter itself, and scales and biases if it is quantized
     shape: tuple[int, ...]
     dtype: Any
+    layer: type  # the class of the module that has it
     quantization: Quantization | None = None
-    is_embedding: bool = False
     quantizes: bool | Json = False  # whether mlx_lm.convert would, or the settings that the model wants for it
+
+    @property
+    def is_embedding(self) -> bool:
+        return issubclass(self.layer, nn.Embedding | nn.QuantizedEmbedding)
 
     def values(self, rows: Any = None) -> Any:
         """The parameter in float32: all of it, or these rows of it as a matrix."""
@@ -84,27 +89,18 @@ class Checkpoint:
     def weights(self) -> dict[str, Weight]:
         """The parameters under mlx-lm's names."""
         model = self.load()
-        parameters, found = dict(tree_flatten(model.parameters())), {}
         wanted = getattr(model, "quant_predicate", None) or (lambda *_: True)
-        for path, module in model.named_modules():
-            is_embedding = isinstance(module, nn.Embedding | nn.QuantizedEmbedding)
-            if "scales" in module and hasattr(module, "bits"):
-                names = [name for name in ("weight", "scales", "biases") if f"{path}.{name}" in parameters]
-                parts = {name: parameters.pop(f"{path}.{name}") for name in names}
-                shape = (*module.weight.shape[:-1], module.weight.shape[-1] * 32 // module.bits)
-                dtype = module.scales.dtype if module.mode == "affine" else mx.bfloat16
-                quantization = Quantization(module.group_size, module.bits, module.mode)
-                found[f"{path}.weight"] = Weight(
-                    parts, shape, dtype, quantization, is_embedding, wanted(path, module) or True
-                )
-            elif hasattr(module, "to_quantized") and (array := parameters.pop(f"{path}.weight", None)) is not None:
-                quantizes = not self.is_quantized and wanted(path, module)
-                found[f"{path}.weight"] = Weight(
-                    {"weight": array}, array.shape, array.dtype, None, is_embedding, quantizes
-                )
-        for name, array in parameters.items():
-            found[name] = Weight({name.rpartition(".")[2]: array}, array.shape, array.dtype)
-        return dict(sorted(found.items()))
+        modules, parameters, found = dict(model.named_modules()), dict(tree_flatten(model.parameters())), {}
+        for name, array in sorted(parameters.items()):
+            path, _, last = name.rpartition(".")
+            module = modules.get(path)
+            if not (hasattr(module, "bits") and f"{path}.scales" in parameters and last in _QUANTIZED_PARTS):
+                can_be = last == "weight" and hasattr(module, "to_quantized") and not self.is_quantized
+                quantizes = can_be and wanted(path, module)
+                found[name] = Weight({last: array}, array.shape, array.dtype, type(module), None, quantizes)
+            elif last == "weight":
+                found[name] = _quantized_weight(module, wanted(path, module) or True)
+        return found
 
     def shards(self) -> dict[str, Tensors]:
         """The stored tensors, by the name of their file."""
@@ -168,6 +164,14 @@ class Checkpoint:
             return stored
         # `sanitize` may change its model, so it gets one that has loaded nothing.
         return type(model)(model.args if hasattr(model, "args") else model.config).sanitize(dict(stored))
+
+
+def _quantized_weight(module: Any, quantizes: bool | Json) -> Weight:
+    parts = {name: module[name] for name in _QUANTIZED_PARTS if module.get(name) is not None}
+    shape = (*module.weight.shape[:-1], module.weight.shape[-1] * 32 // module.bits)
+    dtype = module.scales.dtype if module.mode == "affine" else mx.bfloat16
+    quantization = Quantization(module.group_size, module.bits, module.mode)
+    return Weight(parts, shape, dtype, type(module), quantization, quantizes)
 
 
 def dtype_name(dtype: Any) -> str:

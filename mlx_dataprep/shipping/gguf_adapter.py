@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 
 from mlx_dataprep.progress import Progress
@@ -119,9 +120,11 @@ def _orders(part: str, height: int, width: int, base: GgufFile) -> Iterator[tupl
 
 
 def _compare_norm(weight: Weight, tensor: str, base: GgufFile) -> None:
-    """Norms are never quantized, so they tell a model from its fine-tunes. The converter adds 1 to some."""
+    """Norms are never quantized, so they tell a model from its fine-tunes."""
+    # A model's own kind of norm may add 1 to its weight as it runs. The converter then adds that beforehand.
+    shifts = (0,) if weight.layer in (nn.RMSNorm, nn.LayerNorm) else (0, 1)
     own, found = mx.sort(weight.values()), mx.sort(mx.array(base.values(tensor)))
-    if own.shape != found.shape or not any(excess_error(weight, own + shift, found) <= 1 for shift in (0, 1)):
+    if own.shape != found.shape or not any(excess_error(weight, own + shift, found) <= 1 for shift in shifts):
         raise ForeignTensor(f"its {tensor} differs by more than rounding")
 
 

@@ -27,6 +27,7 @@ WELL_KEPT = 0.9
 _LEAST_KEPT = 0.5
 _QUANTIZED_SHARE = 0.3  # of the adapter's effect, which rounding the tuned weights may add to the gap
 _MOST_LOSS_ADDED = 0.5  # beyond half of the gain; rounding that costs more has broken the model
+_SAME_BASE, _OTHER_BASE = 0.25, 1.0  # how far two unquantized copies of a model usually are, and at most
 _SURE = np.log(0.8)
 
 
@@ -51,6 +52,7 @@ class Expected(NamedTuple):
     chat: ChatSetup
     base: Reading
     adapter: Reading
+    is_quantized: bool  # the base model
 
 
 class Stopping(NamedTuple):
@@ -101,15 +103,17 @@ def prove(expected: Expected, runtime: Runtime, name: str, control: Reading | No
         return Proof(name, len(rows), prompts, mismatches=mismatches, warnings=warnings)
 
     found = Agreement.of(rows, expected.base, expected.adapter, control or expected.base, shipped)
-    allowed = _allowed_gap(found, precision)
+    # The adapter meets other weights if the export rounds them, and also if it undoes the base's own rounding.
+    is_exact = not (precision.is_quantized or (control and expected.is_quantized))
+    allowed = _allowed_gap(found, precision, is_exact=is_exact)
     stopping, unstopped = _stopping(expected, shipped)
-    if fault := _weights_mismatch(found, allowed, precision):
+    if fault := _weights_mismatch(found, allowed, precision, is_exact=is_exact):
         mismatches.append(fault)
     elif unstopped > stopping.adapter / 4:
         message = f"It goes on after {plural(unstopped, 'answer')} of {stopping.adapter} at which the adapter stops."
         mismatches.append(Mismatch("too-coarse" if precision.is_quantized else "wrong-weights", message))
     else:
-        warnings += _doubts(found, precision)
+        warnings += _doubts(found, precision, is_exact=is_exact)
     return Proof(name, len(rows), prompts, found, allowed, stopping, mismatches, warnings)
 
 
@@ -177,36 +181,45 @@ def _stopping(expected: Expected, shipped: Reading) -> tuple[Stopping, int]:
     return Stopping(int(ends.sum()), int(own.sum()), int(other.sum())), int(unstopped.sum())
 
 
-def _allowed_gap(found: Agreement, precision: Precision) -> float:
+def _allowed_gap(found: Agreement, precision: Precision, *, is_exact: bool) -> float:
     """Twice the control's own gap, a share of the adapter's effect, and the rounding of the tuned weights' type.
 
     Rounding also disturbs what the adapter's layers are given, so the share grows with it.
     """
-    share = _QUANTIZED_SHARE if precision.is_quantized else min(0.01 + found.rounding, _QUANTIZED_SHARE)
+    share = min(0.01 + found.rounding, _QUANTIZED_SHARE) if is_exact else _QUANTIZED_SHARE
     return 2 * found.rounding + share * found.effect + (0.005 if precision.bits == 32 else 0.05)
 
 
-def _weights_mismatch(found: Agreement, allowed: float, precision: Precision) -> Mismatch | None:
-    is_rounded = precision.is_quantized
-    cause: Cause = "too-coarse" if is_rounded else "wrong-weights"
+def _weights_mismatch(found: Agreement, allowed: float, precision: Precision, *, is_exact: bool) -> Mismatch | None:
+    cause: Cause = "too-coarse" if precision.is_quantized else "wrong-weights"
+    at = f"At {precision.name}"
+    if is_exact and found.rounding > _OTHER_BASE:
+        return Mismatch("another-base", _base_gap(found))
     if found.has_effect:
         if found.change < 1e-6:
-            return Mismatch("lost-adapter", f"At {precision.name} it answers exactly as the model without the adapter.")
+            return Mismatch("lost-adapter", f"{at} it answers exactly as the model without the adapter.")
         leeway = 1 - WELL_KEPT + 2 * found.kept_error + min(found.rounding / found.effect, 0.4)
-        if abs(found.kept - 1) > (1 - _LEAST_KEPT if is_rounded else leeway):
-            message = f"At {precision.name} it shows {max(found.kept, 0):.0%} of the adapter's effect."
-            return Mismatch("lost-adapter" if found.kept < _LEAST_KEPT and not is_rounded else cause, message)
+        if abs(found.kept - 1) > (leeway if is_exact else 1 - _LEAST_KEPT):
+            is_lost = found.kept < _LEAST_KEPT and not precision.is_quantized
+            message = f"{at} it shows {max(found.kept, 0):.0%} of the adapter's effect."
+            return Mismatch("lost-adapter" if is_lost else cause, message)
     if found.gap > allowed:
-        message = f"At {precision.name} its log-probabilities are {found.gap:.3f} from the adapter's"
-        return Mismatch(cause, f"{message}, and rounding explains {allowed:.3f}.")
+        gaps = f"{found.gap:.3f} from the adapter's, and rounding explains {allowed:.3f}"
+        return Mismatch(cause, f"{at} its log-probabilities are {gaps}.")
     if found.loss_added > found.gain / 2 + _MOST_LOSS_ADDED:
-        losses = f"{found.losses['shipped']:.2f}, and the adapter's {found.losses['adapter']:.2f}"
-        return Mismatch("too-coarse" if is_rounded else "another-base", f"At {precision.name} its loss is {losses}.")
+        losses = f"{found.losses['shipped']:.2f}, and the adapter's is {found.losses['adapter']:.2f}"
+        return Mismatch(cause, f"{at} its loss is {losses}.")
     return None
 
 
-def _doubts(found: Agreement, precision: Precision) -> Iterator[str]:
+def _doubts(found: Agreement, precision: Precision, *, is_exact: bool) -> Iterator[str]:
+    if is_exact and found.rounding > _SAME_BASE:
+        yield f"{_base_gap(found)} The runtimes compute this model differently, so measure it where it will run."
     if not found.has_effect or found.kept - 2 * found.kept_error < _LEAST_KEPT / 2:
         yield "On these rows the adapter changes the model no more than rounding does, so losing it would not show."
     elif precision.is_quantized and found.kept < WELL_KEPT and found.gap > found.rounding:
         yield f"At {precision.name} it keeps only {found.kept:.0%} of the adapter's effect. A finer one keeps more."
+
+
+def _base_gap(found: Agreement) -> str:
+    return f"Even without the adapter, its log-probabilities are {found.rounding:.3f} from the base model's."

@@ -38,7 +38,8 @@ def ship_with(writer: Writer, rows: list[ProofRow], provenance: Provenance, out:
             raise ModelError(
                 "The adapter's log-probabilities are not numbers. Train again with a lower --learning-rate."
             )
-        expected = Expected(rows, cargo.chat, read_model(cargo.trained.load, rows, "the base model", progress), adapter)
+        base = read_model(cargo.trained.load, rows, "the base model", progress)
+        expected = Expected(rows, cargo.chat, base, adapter, cargo.trained.is_quantized)
         rejected: dict[str, Proof] = {}
         for precision in precisions:
             _empty(draft)

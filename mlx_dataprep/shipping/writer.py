@@ -126,3 +126,8 @@ class OriginalWriter(Writer):
 
     def control(self, scratch: Path, precision: Precision, rows: list[ProofRow]) -> Reading | None:
         return None if self._is_trained else read_model(self.base.load, rows, "the original model", self.progress)
+
+    def hint(self, cause: Cause, precision: Precision) -> str:
+        if self._is_trained or cause not in ("another-base", "wrong-weights", "lost-adapter"):
+            return super().hint(cause, precision)
+        return f"The adapter does not carry over to {self.base.files.id}. Check --base, or use --format mlx."

@@ -71,8 +71,10 @@ def test_the_adapter_follows_the_files_own_layout(tensors, trained, adapter, lay
         assert np.abs(alpha / len(a) * b @ a - change).max() < 1e-6
 
 
-@pytest.mark.parametrize(("name", "factor"), [("blk.1.ffn_up.weight", 1.02), ("blk.0.attn_norm.weight", 1.01)])
-def test_a_fine_tune_is_another_model(tensors, trained, name, factor):
+@pytest.mark.parametrize(
+    ("name", "factor"), [("blk.1.ffn_up.weight", 1.02), ("blk.0.attn_norm.weight", 1.01), ("output_norm.weight", 2)]
+)
+def test_a_fine_tune_or_a_shifted_norm_is_another_model(tensors, trained, name, factor):
     tensors = as_converted(tensors)
     with pytest.raises(ForeignTensor, match=name):
         place_matrices(trained, write_gguf(tensors | {name: tensors[name] * factor}), SILENT)

@@ -27,7 +27,10 @@ FAMILIES = ("llama", "mistral", "qwen2.5", "qwen3", "qwen3.5", "gemma3", "gemma3
 IDS = list(range(10, 40))
 PROMPT = "<|open|>system\nBe brief.<|close|>\n<|open|>user\nHi<|close|>\n<|open|>assistant\n"
 
-pytestmark = pytest.mark.skipif("MLX_DATAPREP_PEERS" not in os.environ, reason="set MLX_DATAPREP_PEERS")
+pytestmark = [
+    pytest.mark.peers,
+    pytest.mark.skipif("MLX_DATAPREP_PEERS" not in os.environ, reason="set MLX_DATAPREP_PEERS"),
+]
 
 
 @pytest.fixture(scope="module")
