@@ -1,6 +1,16 @@
+import gc
+
 import pytest
 from adapters import build_adapter, converted
 from support import build_model
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """Garbage is collected after each model's run, and going through all imported modules would take most of a test."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")
