@@ -8,8 +8,8 @@ import numpy as np
 
 from mlx_dataprep.checking.check import Checked
 from mlx_dataprep.checking.hash_index import Rows
+from mlx_dataprep.checking.intake import Intake
 from mlx_dataprep.checking.row_table import RowTable
-from mlx_dataprep.checking.staging import Intake
 from mlx_dataprep.findings import Fault
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.records import Json, SourceFile
