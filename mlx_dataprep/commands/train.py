@@ -1,14 +1,14 @@
 """The `train` job: check, freeze, try out, and run the trainer."""
 
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from mlx_dataprep.checking.check import Checked
-from mlx_dataprep.checking.inputs import ResolvedData
-from mlx_dataprep.commands.check import AnyPath, DamagedCopy, DataArgument, check_data, data_paths, resolve_data
+from mlx_dataprep.checking.inputs import Data, ResolvedData, data_of
+from mlx_dataprep.commands.check import AnyPath, DamagedCopy, DataArgument, check_data, resolve_data
 from mlx_dataprep.commands.train_inputs import Prepared, prepare, training_settings
 from mlx_dataprep.commands.train_result import TrainResult
 from mlx_dataprep.errors import UsageError
@@ -57,19 +57,19 @@ def train(
     Ctrl-C ends the trainer, records the run as interrupted, and then raises KeyboardInterrupt.
     """
     listener = TrainListener(reporting_to(progress))
-    result = train_on(data_paths(data), load_settings(settings, config), listener, dry_run=dry_run)
+    result = train_on(data_of(data), load_settings(settings, config), listener, dry_run=dry_run)
+    if result.interrupt == signal.SIGINT:
+        raise KeyboardInterrupt
     if result.interrupt:
         signal.raise_signal(result.interrupt)  # it was held back until the trainer had gone
     return result
 
 
-def train_on(
-    paths: Sequence[str], settings: Settings, listener: TrainListener, *, dry_run: bool = False
-) -> TrainResult:
+def train_on(data: Data, settings: Settings, listener: TrainListener, *, dry_run: bool = False) -> TrainResult:
     """The whole job, for the command line and the library alike."""
     settings = training_settings(settings, listener.progress)
     try:
-        resolved = resolve_data(paths, settings, listener.progress, needs_model="train")
+        resolved = resolve_data(data, settings, listener.progress, needs_model="train")
         with check_data(resolved, training=True, launching=not dry_run) as checked:
             listener.on_checked(resolved, checked)
             if not checked.report.ok:
