@@ -169,11 +169,11 @@ class Intake:
         """One fault for a service's export that was given no type. Its rows may look like text, and would pass."""
         first = next(row for row in rows if isinstance(row, RawRow))
         fault = Fault("foreign-format", f"The file is {shape.export}, which mlx-lm cannot read.")
-        joiner = self._joiner(shape) if shape.messenger else None
-        if isinstance(joiner, MessengerJoiner):
+        if shape.messenger:
+            joiner = self._joiner(shape)
             deque(joiner.conversations(chain([first], rows)), maxlen=0)
             hint = f"Add --type {shape.name} (or auto) and --map assistant=NAME. {joiner.speakers}"
-            fault = fault.offering(*joiner.choices(type=shape.name), Remedy.unsafe(type=shape.name), hint=hint)
+            fault = fault.offering(*joiner.speakers.choices(type=shape.name), Remedy.unsafe(type=shape.name), hint=hint)
             self.converter.reading.omitted.clear()
         else:
             fault = fault.offering(

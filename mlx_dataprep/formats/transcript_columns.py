@@ -175,7 +175,10 @@ def transcript_flags(rows: list[Any], mapping: dict[str, str]) -> Remedy:
         speakers = {cell.lower(): cell for cell in _cells(rows, (columns | mapping)["role"]) if cell}
         unknown = [speaker for speaker in speakers.values() if role_of(speaker, reading) is None]
         pairs += likely_roles(unknown)[:_MAX_SPEAKERS]
-        is_safe = all(map(is_certain, unknown)) and ("conversation" in mapping or _has_one_grouping(rows, names))
+        # Some help desks call their own staff users.
+        has_two_askers = "user" in speakers and any(role == "user" for role, _ in likely_roles(unknown))
+        is_safe = all(map(is_certain, unknown)) and not has_two_askers
+        is_safe &= "conversation" in mapping or _has_one_grouping(rows, names)
     settings: dict[str, Any] = {"type": "transcript", "map": tuple(f"{key}={value}" for key, value in pairs)}
     return Remedy.safe(**settings) if is_safe else Remedy.unsafe(**settings)
 

@@ -18,7 +18,7 @@ _ROUNDED = re.compile(r"\d(?:[.,]\d+)?E\+\d\d|\d[.,]\d+e\+\d\d")
 _LONG_NUMBER, _PADDED = re.compile(r"[1-9]\d{17,}"), re.compile(r"\d{15}0+")
 _NO_ID = ("nan", "null", "none", "n/a", "#n/a", "na", "-", "unknown", "undefined")
 _KIND_OF_MESSAGE = re.compile(r"(message|comment|entry|part)?(visibility|privacy|access|audience|scope|type|kind|flag)")
-_SECONDS = re.compile(r"\d:\d\d:(?!00)\d\d|^[\d.]+$")
+_SECONDS = re.compile(r"\d:\d\d:(?!00)\d\d|^\d+(\.\d+)?$")
 _MAX_VALUES, _MAX_COLUMNS, _MAX_CHARACTERS = 12, 200, 30
 _NO_NOTES = "If no column marks notes, add --map private="
 _ROUNDED_ID = Fault("rounded-id", "The conversation's id looks like a long number that a spreadsheet rounded.")
@@ -129,12 +129,13 @@ def repeats(messages: list[StoredMessage], *, within_files: bool) -> list[Stored
     first: dict[Any, int] = {}
     in_file: Counter[Any] = Counter()
     found = []
+    has_times = len({each.order for each in messages}) > 1  # one time for all is the conversation's own
     for at, (key, each) in enumerate(zip(keys, messages, strict=True)):
         in_file[key, each.file] += 1
         earlier, twin = first.setdefault(key, at), first.setdefault((key, in_file[key, each.file]), at)
         if earlier == at:
             continue
-        if each.order and twin != at:
+        if has_times and twin != at:
             found.append(each)
         elif within_files and (twin != at or each.original == messages[earlier].original):
             is_run = any(
@@ -144,6 +145,7 @@ def repeats(messages: list[StoredMessage], *, within_files: bool) -> list[Stored
                 and keys[earlier + step] == keys[at + step]
                 for step in (-1, 1)
             )
-            if is_run or _SECONDS.search(each.order or "") or (each.order and messages[at - 1].order != each.order):
+            is_same_moment = _SECONDS.search(each.order or "") or messages[at - 1].order != each.order
+            if is_run or (has_times and is_same_moment):
                 found.append(each)
     return found

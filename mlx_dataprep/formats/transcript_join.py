@@ -13,6 +13,7 @@ from mlx_dataprep.formats.conversations import whole_exchanges
 from mlx_dataprep.formats.converter import Converter
 from mlx_dataprep.formats.fields import Fields, LeftOut, Unconvertible, as_json_text, noun
 from mlx_dataprep.formats.message_store import MessageStore, message_store
+from mlx_dataprep.formats.speaker_counts import SpeakerCounts
 from mlx_dataprep.formats.speakers import (
     SKIP,
     count_skipped,
@@ -66,6 +67,7 @@ class TranscriptJoiner:
         self._unknown: dict[str, str] = {}  # speakers without a role, by their name in lower case
         self._counts: Counter[str] = Counter()
         self._column_notes: list[str] = []
+        self.speakers = SpeakerCounts()  # only of a stream without ids
         self.faults: list[Fault] = []
         self.fixed: Counter[str] = Counter()  # conversations, by the fix that changed them
 
@@ -156,6 +158,8 @@ class TranscriptJoiner:
                     self._sorter.dates.add(order := order_text(fields, self._unread_order.columns))
             speaker = cell_text(fields, "role")
             role = role_of(speaker, self._reading)
+            if not mapping.get("conversation"):
+                self.speakers.add(speaker, role, row)
             if role == SKIP:
                 count_skipped(speaker, self._reading)
                 return conversation, None
@@ -173,6 +177,9 @@ class TranscriptJoiner:
         return conversation, StoredMessage(row.file, row.line, row.value, order, speaker, converted)
 
     def _load(self, store: MessageStore) -> Iterator[Joined]:
+        if unanswered := self.speakers.without_assistant(self._reading.mapping.get("assistant")):
+            yield unanswered
+            return
         for key, has_messages in store.groups():
             if not has_messages:
                 self._counts["all skipped"] += 1

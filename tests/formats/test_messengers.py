@@ -240,6 +240,7 @@ def test_a_gap_cuts_a_table_without_ids(times):
     name = write_table("channel.csv", ["Author", "Timestamp", "Content"], *reversed(rows))
     assert texts(converted(name, ANN, type="transcript", gap="1h 30m")) == LAMP
     assert texts(converted(name, ANN, gap="30d")) == [[*LAMP[0], *LAMP[1]]]
+    assert "'Ann' (2), 'Bo' (2)" in converted(name, gap="1h").bad[0].fault.hint
     with pytest.raises(DataprepError, match="--gap 6h"):
         converted(name)
     with pytest.raises(DataprepError, match="with its unit"):
