@@ -56,5 +56,5 @@ def unused_field(row: Row) -> Iterator[Fault]:
         return
     read = (*row.settings.features.keys_of(kind), row.settings.group_by)
     for column, value in record.items():
-        if column not in read and unused.holds_content(column, value, kind, [record.get(key) for key in read]):
+        if column not in read and unused.holds_content(column, value, kind, [record.get(key) for key in read if key]):
             yield from filter(None, [unused.unused_field(column, kind, record, {})])

@@ -155,7 +155,7 @@ def _data_files(path: str, found: list[str], outputs: list[str], type: str | Non
         notes += [f"{path}: left out {plural(others, 'file')} beside the export's conversations."] * bool(others)
         return chosen
     groups = [(".txt", *MARKDOWN_SUFFIXES)] if type == DOCUMENTS else [SUFFIXES, WORKBOOK_SUFFIXES, MARKDOWN_SUFFIXES]
-    chosen = next(filter(None, ([name for name in found if suffix(name) in group] for group in groups)), None)
+    chosen = next(filter(None, ([name for name in found if suffix(name) in group] for group in groups)), [])
     if not chosen:
         wanted = ", ".join(ending for group in groups for ending in group)
         way = f"To read what mlx-dataprep wrote there, name {outputs[0]}." if outputs else "Name the file itself."
