@@ -44,11 +44,12 @@ OUTCOMES = {"": ["--overflow", "drop"], ", failing on its long rows": []}
 class Timing(NamedTuple):
     seconds: float
     peak: int  # resident bytes of all processes together, if they were watched
+    cpu: float  # seconds, of all processes together
 
 
 def timed(command: list[object], folder: Path, *, watch: bool = False) -> Timing:
     environment = os.environ | {"MLX_DATAPREP_CACHE": str(folder / "cache")}
-    start, peak = time.perf_counter(), 0
+    start, peak, cpu = time.perf_counter(), 0, sum(os.times()[2:4])
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, cwd=folder, env=environment)
         while watch and process.poll() is None:
@@ -61,13 +62,13 @@ def timed(command: list[object], folder: Path, *, watch: bool = False) -> Timing
         if process.wait() not in (0, 1):
             log.seek(0)
             sys.exit(log.read().decode()[-2000:])
-    return Timing(time.perf_counter() - start, peak)
+    return Timing(time.perf_counter() - start, peak, sum(os.times()[2:4]) - cpu)
 
 
-def median(command: list[object], folder: Path, repeats: int, *, cold: bool) -> float:
-    """A cold run has a new, empty cache, and fills it."""
+def median(command: list[object], folder: Path, repeats: int, *, cold: bool) -> Timing:
+    """The run with the median time. A cold run has a new, empty cache, and fills it."""
     places = [Path(tempfile.mkdtemp(dir=folder)) if cold else folder for _ in range(repeats)]
-    return statistics.median(timed(command, place).seconds for place in places)
+    return statistics.median_low(timed(command, place) for place in places)
 
 
 def trainer_loop(data: str, model: str, out: str) -> None:
@@ -110,7 +111,7 @@ def show(measure: str, ours: str, against: str = "", result: str = "") -> None:
 
 
 def against_trainer(name: str, data: Path, model: str, masks: list[str], folder: Path, repeats: int) -> None:
-    theirs = timed([sys.executable, __file__, "--loop", data, model, folder / "counts"], folder).seconds
+    theirs = timed([sys.executable, __file__, "--loop", data, model, folder / "counts"], folder)
     for mask in masks:
         check = [*COMMAND, "check", data, "--model", model, *SMALL_RUN, *MASKS[mask]]
         timed([*check, "--rows", folder / "rows"], folder)
@@ -121,8 +122,9 @@ def against_trainer(name: str, data: Path, model: str, masks: list[str], folder:
         for outcome, flags in OUTCOMES.items():
             ours = median([*check, *flags], folder, repeats, cold=True)
             measure = f"{data.stat().st_size / 1e6:.0f} MB of {name}, {Path(model).name}, {mask} mask{outcome}"
-            result = f"{theirs / ours:.1f}x; {sum(same):,} of {len(same):,} rows equal"
-            show(measure, f"{ours:.1f} s", f"mlx-lm {theirs:.0f} s", result)
+            result = f"{theirs.seconds / ours.seconds:.1f}x; {sum(same):,} of {len(same):,} rows equal"
+            times = [f"{each.seconds:.1f} s ({each.cpu:.1f} s of CPU)" for each in (ours, theirs)]
+            show(measure, times[0], f"mlx-lm {times[1]}", result)
 
 
 def many_messages(count: int) -> dict[str, Any]:
@@ -179,8 +181,8 @@ def long_rows(model: str, folder: Path, repeats: int) -> None:
 
 
 def short_commands(data: Path, model: str, folder: Path, repeats: int) -> None:
-    ours = median([*COMMAND, "check", data], folder, repeats, cold=True)
-    theirs = median([sys.executable, __file__, "--standard", data], folder, repeats, cold=True)
+    ours = median([*COMMAND, "check", data], folder, repeats, cold=True).seconds
+    theirs = median([sys.executable, __file__, "--standard", data], folder, repeats, cold=True).seconds
     show("Cold check, no model", f"{ours:.2f} s", f"standard library {theirs:.2f} s", f"{theirs / ours:.1f}x")
     flags = [data, "--model", model, *SMALL_RUN, *MASKS["stock"], "--overflow", "drop"]
     timed([*COMMAND, "check", *flags], folder)
@@ -192,7 +194,7 @@ def short_commands(data: Path, model: str, folder: Path, repeats: int) -> None:
         ("`--help`", ["--help"]),
         ("100 rows, no model", ["check", "small.jsonl", "--no-cache"]),
     ):
-        show(measure, f"{median([*COMMAND, *command], folder, repeats, cold=False):.2f} s")
+        show(measure, f"{median([*COMMAND, *command], folder, repeats, cold=False).seconds:.2f} s")
 
 
 def large_file(data: Path, model: str, folder: Path) -> None:
