@@ -101,10 +101,11 @@ def run_check(
             table, engine = scheduler.run(request.specs, policy.may_leave_out, resolved.inputs)
         inputs = table.inputs
         _refuse_changed_copy(resolved, inputs)
-        repeats = bool((earlier.get("changes") or {}).get("repeated"))
+        before = earlier.get("changes") or {}
+        repeats, was_truncated = bool(before.get("repeated")), bool(resolved.copy and before.get("truncated"))
         tokenizer = tokenizers.info if tokenizers else None
         selector = Selector(
-            table, settings, row_settings, policy, tokenizer, progress, demands, pool, training, repeats
+            table, settings, row_settings, policy, tokenizer, progress, demands, pool, training, repeats, was_truncated
         )
         selection = selector.select(reads_rejected=planning or not after)  # of the trials, only the last needs it
 

@@ -77,6 +77,7 @@ class Selector:
     pool: Pool
     training: bool = False
     repeats_intended: bool = False
+    was_truncated: bool = False  # the data is a frozen copy with truncated rows
 
     def __post_init__(self) -> None:
         into = np.array([SPLITS.index(each.spec.into) for each in self.table.inputs], np.uint8)
@@ -229,7 +230,9 @@ class Selector:
             for position, line in self.table.lines(own, source=True):
                 keys[position] = row_keys(line, self.row_settings.features).turns
         marked[marked] = sources[0] != sources[1]
-        return marked
+        # A copy passed its check, so rows that are equal as it has them were let through for this reason.
+        is_as_frozen = (self.table["flags"][rows] | self.table["flags"][others]) & Flag.REWRITTEN == 0
+        return marked | (is_as_frozen & self.was_truncated)
 
     def same_prompts(self, among: Rows) -> tuple[Rows, Rows]:
         return self.table.index.repeats(("prompt",), among)

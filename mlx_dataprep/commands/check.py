@@ -126,10 +126,6 @@ def resolve_splits_from(settings: Settings, progress: Progress, data_manifest: M
     return settings.with_values(splits_from=str(folder))
 
 
-def data_paths(data: DataArgument) -> Data:
-    return data_of(data)
-
-
 def resolve_arguments(
     data: DataArgument, config: AnyPath | None, settings: dict[str, Any], progress: ProgressCallback | None = None
 ) -> ResolvedData:

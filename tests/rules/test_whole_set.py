@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from support import TOOLS, assistant, calling, chat, chats, found, user, with_model, words, write_data, write_jsonl
 
-from mlx_dataprep import check
+from mlx_dataprep import check, freeze
 
 
 def lines(rule, rows, **settings):
@@ -106,3 +106,6 @@ def test_a_duplicate_that_a_cut_has_made_is_a_warning(model):
         (2, "warning"),
         (3, "error"),
     ]
+    settings = with_model(model, max_seq_length=64, overflow="truncate")
+    assert freeze(write_jsonl(Path("t.jsonl"), rows[:2]), "copy", **settings).ok
+    assert check("copy", **with_model(model)).ok
