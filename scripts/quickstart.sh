@@ -1,6 +1,9 @@
 #!/usr/bin/env bash
-# Sets everything up, then checks, freezes and fine-tunes on the sample data. Arguments go to `train`.
+# Sets everything up, then fine-tunes on the sample data and evaluates the adapter. Arguments go to `train`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 bash scripts/setup.sh
-exec .venv/bin/mlx-dataprep train -c recipes/quickstart.yaml "$@"
+.venv/bin/mlx-dataprep train -c recipes/quickstart.yaml "$@"
+if [ $# -eq 0 ]; then  # arguments can put the adapter elsewhere, or train none
+  exec .venv/bin/mlx-dataprep eval adapters/quickstart
+fi
