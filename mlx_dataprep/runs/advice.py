@@ -39,9 +39,10 @@ def _still_falling(record: Record, trained: Curve, validated: Curve) -> str | No
     values, quarter = [loss for _, loss in curve], max(len(curve) // 4, 1)
     before, after = fmean(values[-2 * quarter : -quarter]), fmean(values[-quarter:])
     fall = before - after
-    # Each report of the training loss is of other batches. Second differences leave their noise, and not the trend.
+    # Losses on different batches are noisy. Second differences keep that noise, and lose the trend.
     bends = [second - first for first, second in pairwise(b - a for a, b in pairwise(values[len(values) // 3 :]))]
-    noise = math.sqrt(fmean(bend**2 for bend in bends) / 6 * 2 / quarter) if curve is trained else 0
+    same_rows = curve is validated and (record.keep_best or record.trainer.val_batches < 0)
+    noise = 0 if same_rows else math.sqrt(fmean(bend**2 for bend in bends) / 6 * 2 / quarter)
     if after < _LEARNED or fall < max(_SLIGHT * before, 2.5 * noise, _FAST * min(before, values[0] - after)):
         return None
     epochs, iters = record.options.epochs, (record.fit.given if record.fit else {}).get("iters", record.trainer.iters)

@@ -31,6 +31,11 @@ def test_a_settled_loss_gets_no_advice_from_its_noise(curve):
     assert sum(bool(advised(curve, noise=0.1 * curve(1), seed=seed)) for seed in range(50)) <= 1
 
 
+def test_one_lucky_sample_of_validation_rows_is_no_trend():
+    assert not advised(settled, [6.2, 6.2, 6.3, 6.2, 6.3, 5.4])
+    assert "still-falling" in advised(settled, [6.2, 5.8, 5.4, 5.1, 4.8, 4.5])
+
+
 def test_overfitting_needs_a_lasting_rise_while_training_loss_falls():
     def falling(share):
         return 3 - 2.5 * share

@@ -24,6 +24,7 @@ steps_per_eval: 4
 save_every: 5
 val_batches: 1
 learning_rate: 1e-2
+trust_remote_code: true
 """
 DROPOUT = "lora_parameters: {rank: 4, scale: 10.0, dropout: 0.1}\n"
 
@@ -58,6 +59,7 @@ def test_our_loop_gives_the_files_of_the_stock_command(model, more):
     assert weights("adapters") == weights("stock")
     ours, theirs = (read_record(folder, "adapter_config.json") for folder in ("adapters", "stock"))
     assert {name for name in theirs if ours[name] != theirs[name]} <= {"adapter_path", "config"}
+    assert ours["trust_remote_code"] is True  # which mlx_lm.lora loses from a recipe
     assert ours["adapter_path"] == os.path.abspath("adapters")
     assert (stock.stock, stock.saved_iteration, "no stop at NaN" in notes.text) == (True, 11, True)
 
@@ -112,10 +114,3 @@ def test_an_mlx_lm_that_passes_the_seam_by_trains_nothing_and_points_to_stock(mo
     with pytest.raises(UsageError, match="--stock"):
         attempted(model, iters=2, batch_size=1)
     assert not list(Path("adapters").glob("*.safetensors"))
-
-
-@pytest.mark.slow
-def test_a_recipes_trust_remote_code_reaches_mlx_lm_which_would_lose_it(model):
-    Path("r.yaml").write_text("trust_remote_code: true")
-    launched(model, config="r.yaml", iters=1)
-    assert read_record("adapters", "adapter_config.json")["trust_remote_code"] is True

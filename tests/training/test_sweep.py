@@ -115,6 +115,7 @@ def test_candidates_with_different_betas_are_ranked_by_accuracy():
 SETTINGS = {"batch_size": 2, "iters": 8, "steps_per_eval": 3, "val_batches": 1, "steps_per_report": 1}
 
 
+@pytest.mark.slow
 def test_the_winner_is_the_adapter_of_a_direct_run_and_nan_is_just_out(model):
     result = attempted(model, sweep="learning_rate=1e30,3e-3", **SETTINGS)
     launched(model, adapter_path="direct", learning_rate=3e-3, **SETTINGS)
