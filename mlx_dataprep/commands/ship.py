@@ -123,9 +123,7 @@ def _open_rows(
     run: SavedRun, given: Settings, copy: FrozenCopy | None, model: ModelFiles, progress: Progress, notes: list[str]
 ) -> Iterator[HeldOut]:
     """Unlike an evaluation, a comparison of two models can do with rows that were trained on."""
-    splits = copy.manifest["files"] if copy else {}
-    has_held_out = any(splits.get(f"{name}.jsonl", {}).get("rows") for name in ("test", "valid"))
-    if copy and not has_held_out and real_path(given.trainer.data or copy.path) == real_path(copy.path):
+    if copy and _rows_of(copy).keys() == {"train"} and real_path(given.trainer.data or copy.path) == real_path(copy.path):
         notes.append("The run has no held-out rows, so the proof used training rows.")
         yield frozen_split(copy, "train", RowSettings.of(run.row_settings(given), model.config))
     else:
@@ -134,8 +132,16 @@ def _open_rows(
 
 
 def _shared_system(copy: FrozenCopy | None, settings: RowSettings) -> str | None:
-    has_rows = copy and "train.jsonl" in copy.manifest["files"]
-    return shared_system(frozen_split(copy, "train", settings).examples()) if copy and has_rows else None
+    if copy and "train" in _rows_of(copy):
+        return shared_system(frozen_split(copy, "train", settings).examples())
+    return None
+
+
+def _rows_of(copy: FrozenCopy) -> dict[str, int]:
+    """For each split that has any."""
+    files = copy.manifest["files"]
+    counts = {split: files[name].get("rows") for split in SPLITS if (name := f"{split}.jsonl") in files}
+    return {split: count for split, count in counts.items() if count}
 
 
 def _chat_notes(chat: ChatSetup) -> Iterator[str]:
@@ -151,12 +157,11 @@ def _name_of(out: Path) -> str:
 
 
 def _provenance(run: SavedRun, copy: FrozenCopy | None, model: ModelFiles) -> Provenance:
-    files = copy.manifest["files"] if copy else {}
     return Provenance(
         trained_on={"id": model.id, "revision": model.revision},
         adapter_sha256=file_sha256(run.folder.path / ADAPTER),
         frozen_id=run.record.frozen_id if run.record else None,
-        rows={split: files[f"{split}.jsonl"]["rows"] for split in SPLITS if f"{split}.jsonl" in files},
+        rows=_rows_of(copy) if copy else {},
         settings=run.stored,
         evaluation=read_summary(run.folder.path),
     )

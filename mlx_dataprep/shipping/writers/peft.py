@@ -78,7 +78,8 @@ class PeftWriter(OriginalWriter):
         return self.base.stored_names[name].removesuffix(".weight")
 
     def _tensors(self) -> Tensors:
-        weights, tensors = self.base.weights(), {}
+        weights = self.base.weights()
+        tensors: Tensors = {}
         is_tied = not any(name.endswith("lm_head.weight") for name in weights)
         for name, factors in self.cargo.adapter.factors.items():
             path = _PREFIX + self._module(name)
