@@ -1,8 +1,8 @@
 """Measures the peak memory and CPU time of `ship`, proof included, as a model grows, beside `mlx_lm.fuse`.
 
-    python scripts/bench_ship.py [--layers 8 32]
+    python scripts/bench_ship.py [--layers 4 24]
 
-The models are random Llamas of width 1,024 in bfloat16, and at 4 bits, in shards of 256 MiB.
+The models are random Llamas of width 1,024 in bfloat16, and at 4 bits, in shards of 128 MiB.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-SHARD_BYTES = 2**28
+SHARD_BYTES = 2**27
 SHIP = [sys.executable, "-m", "mlx_dataprep", "ship", "--out", "out", "--samples", "1"]
 FUSE = [sys.executable, "-m", "mlx_lm", "fuse", "--save-path", "out"]
 COMMANDS = {
@@ -68,7 +68,7 @@ def measure(command: list[str], folder: Path) -> tuple[int, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, nargs="+", default=[8, 32])
+    parser.add_argument("--layers", type=int, nargs="+", default=[4, 24])
     for layers in parser.parse_args().layers:
         with tempfile.TemporaryDirectory() as scratch:
             # In a process of its own, since a child's peak counts that of its parent.

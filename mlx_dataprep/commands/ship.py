@@ -123,7 +123,11 @@ def _open_rows(
     run: SavedRun, given: Settings, copy: FrozenCopy | None, model: ModelFiles, progress: Progress, notes: list[str]
 ) -> Iterator[HeldOut]:
     """Unlike an evaluation, a comparison of two models can do with rows that were trained on."""
-    if copy and _rows_of(copy).keys() == {"train"} and real_path(given.trainer.data or copy.path) == real_path(copy.path):
+    if (
+        copy
+        and _rows_of(copy).keys() == {"train"}
+        and real_path(given.trainer.data or copy.path) == real_path(copy.path)
+    ):
         notes.append("The run has no held-out rows, so the proof used training rows.")
         yield frozen_split(copy, "train", RowSettings.of(run.row_settings(given), model.config))
     else:

@@ -122,8 +122,9 @@ def chat_metadata(chat: ChatSetup, base: GgufFile) -> Metadata:
     others = [id for id in chat.stops.values() if id != end]
     found |= zip(("tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id"), others, strict=False)
     # The template decides which tokens a prompt has, so llama.cpp may add a start token or a space only as it does.
-    found[ADDS_START] = chat.opening[:1] == [engine.info.bos_id]
-    if found[ADDS_START]:
+    has_start = chat.opening[:1] == [engine.info.bos_id]
+    found[ADDS_START] = has_start and base.value(ADDS_START) is not False
+    if has_start:
         found["tokenizer.ggml.bos_token_id"] = chat.opening[0]
     if base.value("tokenizer.ggml.model") == "llama" and engine.tokenizer.eos_token:
         after = engine.tokenizer.convert_ids_to_tokens(engine.encode(f"{engine.tokenizer.eos_token}a"))[1]
