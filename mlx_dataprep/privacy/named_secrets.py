@@ -48,6 +48,7 @@ _LINKING_WORDS = re.compile(r"(?i)is|was|ist|est|es|to|now|be|as|value|str|strin
 _MOST_WORDS = 6
 _SHORTEST_KEY, _SHORTEST_FAR_KEY, _SHORTEST_PASSWORD = 16, 20, 8
 _MOST_COLUMNS = 64
+_CELL_END = re.compile(r"""["'`*]{0,3}(?: ?[|\t;\r\n]|,\S|  )""")
 
 # Takes a value, and the words between it and its name.
 Judge = Callable[[str, list[str]], bool]
@@ -99,9 +100,9 @@ def _names(text: str, pattern: re.Pattern[str]) -> Iterator[re.Match[str]]:
             yield name
 
 
-def _after_names(text: str, pattern: re.Pattern[str], judge: Judge) -> Iterator[tuple[int, int]]:
+def _after_names(text: str, names: list[re.Match[str]], judge: Judge) -> Iterator[tuple[int, int]]:
     judged = 0  # a long run is judged once, however many names it holds
-    for name in _names(text, pattern):
+    for name in names:
         position, words = name.end(), list[str]()
         while position >= judged and len(words) <= _MOST_WORDS:
             gap = _GAP.match(text, position)
@@ -149,16 +150,21 @@ def _is_header(cell: str, pattern: re.Pattern[str]) -> bool:
     )
 
 
+def _values(text: str, pattern: re.Pattern[str], judge: Judge) -> Iterator[tuple[int, int]]:
+    names = list(_names(text, pattern))
+    yield from _after_names(text, names, judge)
+    if any(_CELL_END.match(text, name.end()) for name in names):
+        yield from _in_columns(text, pattern, judge)
+
+
 def _keys(text: str) -> Iterator[Hit]:
-    for find in (_after_names, _in_columns):
-        yield from (Hit(*span, "a key or token") for span in find(text, _KEY_NAME, _is_key))
+    return (Hit(*span, "a key or token") for span in _values(text, _KEY_NAME, _is_key))
 
 
 def _passwords(text: str) -> Iterator[Hit]:
-    for find in (_after_names, _in_columns):
-        yield from (Hit(*span, "a password") for span in find(text, _PASSWORD_NAME, _is_password))
+    return (Hit(*span, "a password") for span in _values(text, _PASSWORD_NAME, _is_password))
 
 
 _PASSWORD_SCREEN = f"(?i:{_PASSWORD_WORDS})| (?:-u|--user)[ =]"
 KEY_FINDERS: Finders = {_keys: f"(?:(?i:{_KEY_WORDS})|{_PASSWORD_SCREEN}| -p)(?s:.*)(?:{RANDOM_SIGN})"}
-PASSWORD_FINDERS: Finders = {_passwords: f"(?:{_PASSWORD_SCREEN})(?s:.*)[0-9]"}
+PASSWORD_FINDERS: Finders = {_passwords: rf"(?:{_PASSWORD_SCREEN})(?s:.*)(?:[0-9][!-~]*[A-Za-z]|[A-Za-z][!-~]*[0-9])"}

@@ -5,9 +5,9 @@ import re
 from bisect import bisect_left, bisect_right
 
 _INVISIBLE = "[\xad\u200b-\u200f\u2060\ufeff]"
-_COLOUR = r"\[[0-9;]{0,24}[mK]"
+_COLOUR = r"(?:\x1b|\^\[|\\+(?:e|0?33|x1[bB]|u001[bB]))\[[0-9;]{0,24}[mK]"
 _WRAPPING = re.compile(
-    rf"(?:\x1b|\^\[|\\++(?:e|0?33|x1[bB]|u001[bB])){_COLOUR}|{_INVISIBLE}|<wbr ?/?>"
+    rf"{_COLOUR}|{_INVISIBLE}|<wbr ?/?>"
     # Arguments and results are often JSON within a string, even nested, so an escape has any number of backslashes.
     r"""|(?P<slashes>\\++)(?:u(?P<code>[0-9A-Fa-f]{4})|(?P<escaped>[nrt/"'_*+.=@-]))?"""
     r"|(?P<entity>&(?:quot|apos|amp|lt|gt|nbsp|#[0-9]{2,3}|#x[0-9A-Fa-f]{2});)"
@@ -15,7 +15,7 @@ _WRAPPING = re.compile(
 _ANY_WRAPPING = re.compile(rf"[\\&\x1b^]|<wbr|{_INVISIBLE}")
 _SPACES = {"n": "\n", "r": "\r", "t": "\t"}
 # An RE2 pattern for the wrapping that could hide a value from the finders' own screens.
-SCREEN = rf"""\\u[0-9A-Fa-f]{{4}}|\\[/_*+.=@-]|\\["'][ :=]|{_COLOUR}|{_INVISIBLE}|<wbr|&#x?[0-9A-Fa-f]+;|&nbsp;"""
+SCREEN = rf"""\\u[0-9A-Fa-f]{{4}}|\\[/_*+.=@-][\w\\]|\\["'][ :=]|{_COLOUR}|{_INVISIBLE}|<wbr|&#x?[0-9A-Fa-f]+;|&nbsp;"""
 
 
 class Unwrapped:

@@ -21,7 +21,8 @@ _ABOUT_PASSWORDS = re.compile(
 
 def _secrets_in(row: Row) -> Scanner:
     """In a row about making up or checking passwords, a short one is an example."""
-    return _KEYS if any(map(_ABOUT_PASSWORDS.search, texts_of(row.example.record))) else _SECRETS
+    texts = (text for text in texts_of(row.example.record) if "assword" in text)
+    return _KEYS if any(map(_ABOUT_PASSWORDS.search, texts)) else _SECRETS
 
 
 def _faults(name: str, scanner: Scanner, row: Row) -> Iterator[Fault]:
