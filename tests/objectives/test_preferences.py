@@ -22,6 +22,7 @@ from mlx_dataprep.records import Kind
 from mlx_dataprep.settings.options import Options
 from mlx_dataprep.trainer.batches import Batcher
 
+PEERS = os.environ.get("MLX_DATAPREP_PEERS")
 OBJECTIVES = [Objective("dpo", 0.3), Objective("orpo", 0.3), Objective("simpo", 2.0, 0.5), Objective("kto", 0.3)]
 EVERY_STEP = CheaperSteps(lean=True, shared_start=True, shared_prompt=True)
 each_objective = pytest.mark.parametrize("objective", OBJECTIVES, ids=lambda objective: objective.name)
@@ -130,7 +131,7 @@ def test_the_rows_of_eval_add_up_to_the_loss(model, objective):
 
 @pytest.mark.parametrize("objective", [Objective("sft"), Objective("orpo", 0.3)], ids=["sft", "orpo"])
 @pytest.mark.parametrize("batch_tokens", [None, 1000])
-def test_the_mean_of_three_unequal_ranks_is_one_batch(model, objective, batch_tokens):
+def test_the_mean_of_unequal_ranks_is_one_batch(model, objective, batch_tokens):
     policy, reference = policy_and_reference(model)
     whole = with_gradients(policy, objective.loss, next(batcher_for(objective, reference).training()))
     ranks = 3 if batch_tokens else 2
@@ -186,14 +187,15 @@ def test_an_objective_that_does_not_suit_the_rows_is_refused():
         choose_objective(Options(objective="dpo"), Kind.KTO)
 
 
-@pytest.mark.skipif(not os.environ.get("TRL_PYTHON"), reason="TRL_PYTHON names no Python that has TRL and PEFT")
+@pytest.mark.peers
+@pytest.mark.skipif(not PEERS, reason="MLX_DATAPREP_PEERS does not name the folder of scripts/install_peers.sh")
 def test_trl_gives_the_same_losses_and_gradients(model):
     policy, reference = policy_and_reference(model)
     assert z_of(policy, reference).item() > 0
     mx.save_safetensors("adapter.safetensors", dict(tree_flatten(policy.trainable_parameters())))
     rows = {"prompts": PROMPTS, "chosen": CHOSEN, "rejected": REJECTED, "labels": LABELS}
     given = json.dumps(rows | {"model": str(model), "objectives": [vars(each) for each in OBJECTIVES]})
-    subprocess.run([os.environ["TRL_PYTHON"], Path(__file__).with_name("run_trl.py"), given], check=True)
+    subprocess.run([Path(PEERS, "venv/bin/python"), Path(__file__).with_name("run_trl.py"), given], check=True)
     for objective in OBJECTIVES:
         gradients = dict(np.load(f"{objective.name}.npz"))
         expected = gradients.pop("loss").item(), {}, gradients
