@@ -43,9 +43,13 @@ def write_pairs(source: Path, model: Path, count: int, folder: Path) -> None:
     execute([*COMMAND, "convert", source.resolve(), "--out", "converted.jsonl"], folder)
     tokenizer, pairs, lengths = load_tokenizer(resolve_model(str(model)), trust_remote_code=False), [], []
     for row in map(json.loads, (folder / "converted.jsonl").read_bytes().splitlines()):
-        length = max(len(tokenizer.apply_chat_template(row["prompt"] + row[side])) for side in ("chosen", "rejected"))
-        if len(row["prompt"]) == 1 and length <= LONGEST and len(pairs) < count:
-            pairs.append({name: row[name][0]["content"].strip() for name in ("prompt", "chosen", "rejected")})
+        if not isinstance(row["prompt"], str) or len(pairs) == count:
+            continue
+        pair = {name: row[name].strip() for name in ("prompt", "chosen", "rejected")}
+        asked, answers = {"role": "user", "content": pair["prompt"]}, (pair["chosen"], pair["rejected"])
+        chats = ([asked, {"role": "assistant", "content": answer}] for answer in answers)
+        if (length := max(len(tokenizer.apply_chat_template(chat)) for chat in chats)) <= LONGEST:
+            pairs.append(pair)
             lengths.append(length)
     (folder / "data").mkdir()
     (folder / "data" / "train.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
