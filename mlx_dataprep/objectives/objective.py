@@ -103,7 +103,8 @@ def means(figures: Mapping[str, Any]) -> dict[str, float]:
 def choose_objective(options: Options, kind: Kind) -> Objective:
     """The objective that the options name, or else the one that suits rows of this kind."""
     suited = [name for name, preference in PREFERENCES.items() if preference.kind is kind]
-    name = options.objective or next(iter(suited), "sft")
+    default = suited[0] if suited else "sft"
+    name = options.objective or default
     if name == "sft":
         return Objective("sft" if options.train_on or kind in PAIRED else "stock")
     preference = PREFERENCES[name]
@@ -111,7 +112,7 @@ def choose_objective(options: Options, kind: Kind) -> Objective:
         needs = "prompt, completion and label" if preference.is_labelled else "prompt, chosen and rejected"
         raise UsageError(
             f"--objective {name} needs rows with {needs}, and these are {kind.label} rows. "
-            f"Use --objective {next(iter(suited), 'sft')}, or leave it out."
+            f"Use --objective {default}, or leave it out."
         )
     gamma = options.gamma if options.gamma is not None and preference.gamma else preference.gamma
     return Objective(name, options.beta or preference.beta, gamma)

@@ -47,7 +47,7 @@ def share_shapes(needs: Counts, kinds: Counts, max_shapes: int, sides: int) -> C
     """Return a shape for each line of `needs`. Batches that differ in `kinds` never get the same one."""
     signed, shapes = needs * _SIGNS, np.empty_like(needs)
     order = np.argsort(kinds, kind="stable")
-    groups = np.split(order, np.flatnonzero(np.diff(kinds[order])) + 1) if len(order) else []
+    groups: list[Counts] = list(np.split(order, np.flatnonzero(np.diff(kinds[order])) + 1)) if len(order) else []
     if len(groups) < max_shapes:
         splits = [_best_split(signed, group, sides) for group in groups]
         enough = _WORTH_A_SHAPE * _cost(signed, sides).sum()
