@@ -97,8 +97,12 @@ def train(command, folder, *flags):
 
 
 def compare(folder, tokens, plain_side):
+    sides = [*plain_side, ("chunks", OURS, [])]
+    write_row(folder, 70)
+    for _, command, flags in sides:  # MLX builds each kind of fused kernel once, and keeps it on disk
+        train(command, folder, *flags)
     write_row(folder, tokens)
-    results = {name: train(command, folder, *flags) for name, command, flags in [*plain_side, ("chunks", OURS, [])]}
+    results = {name: train(command, folder, *flags) for name, command, flags in sides}
     for name, (peak, cpu, first, later, _) in results.items():
         print(f"| {tokens:,} | {name} | {peak / 2**20:,.1f} | {cpu:.1f} | {first:.2f} | {later:.2f} |", flush=True)
     if not plain_side:

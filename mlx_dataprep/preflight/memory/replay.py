@@ -24,7 +24,7 @@ _FUSABLE = _names(
 )
 # These may write over an input that nothing else needs.
 _IN_PLACE = _FUSABLE | _names("CrossEntropyVJP Fused Norm NormVJP RoPE RoPEVJP Scatter ScatterAxis SliceUpdate Softmax")
-_TRACE_BYTES = 900  # for each operation of a compiled step; `scripts/bench_memory.py --shapes traces` checks it
+_TRACE_BYTES = 1000  # for each operation of a compiled step; `scripts/bench_memory.py --shapes traces` checks it
 _FUSION_DEPTH = 11
 _SEARCH_WIDTH = 20
 _QUEUED_TASKS = 10.5  # MLX waits once more than ten are queued
