@@ -1,6 +1,6 @@
 """Measures the peak memory and CPU time of `ship`, proof included, as a model grows, beside `mlx_lm.fuse`.
 
-    python scripts/bench_ship.py [--layers 4 24]
+    python scripts/bench_ship.py [--layers 2 16]
 
 The models are random Llamas of width 1,024 in bfloat16, and at 4 bits, in shards of 128 MiB.
 """
@@ -68,7 +68,7 @@ def measure(command: list[str], folder: Path) -> tuple[int, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, nargs="+", default=[4, 24])
+    parser.add_argument("--layers", type=int, nargs="+", default=[2, 16])
     for layers in parser.parse_args().layers:
         with tempfile.TemporaryDirectory() as scratch:
             # In a process of its own, since a child's peak counts that of its parent.

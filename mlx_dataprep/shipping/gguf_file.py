@@ -18,6 +18,8 @@ gguf = import_extra("gguf", "gguf", "--format gguf")
 
 ADDS_START = "tokenizer.ggml.add_bos_token"
 _TEMPLATE = "tokenizer.chat_template"
+# llama.cpp sets these to today's date. The run left them undefined, for which Llama 3.1 prints a fixed day.
+_SERVER_VARIABLES = ("date_string", "datetime")
 _TYPES = {bool: gguf.GGUFValueType.BOOL, int: gguf.GGUFValueType.UINT32, str: gguf.GGUFValueType.STRING}
 
 Metadata = Mapping[str, bool | int | str]
@@ -112,8 +114,10 @@ class GgufFile:
 def chat_metadata(chat: ChatSetup, base: GgufFile) -> Metadata:
     """The keys with which llama.cpp prompts and stops as the run did."""
     engine, found = chat.engine, dict[str, bool | int | str]()
+    unset = (name for name in _SERVER_VARIABLES if chat.reads(name))
+    opening = "".join(f"{{%- set {name} = not_set %}}\n" for name in unset)
     for name, source in chat.templates.items():
-        found[_TEMPLATE if name == "default" else f"{_TEMPLATE}.{name}"] = source
+        found[_TEMPLATE if name == "default" else f"{_TEMPLATE}.{name}"] = opening + source
     if not chat.is_chat:
         return found
     if engine.info.eos_id is not None and chat.reads("eos_token"):

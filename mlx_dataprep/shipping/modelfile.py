@@ -19,59 +19,71 @@ _MARK = "Zq7"
 class _Frame(NamedTuple):
     """The template's own text around the messages of a plain chat."""
 
-    before_system: str
-    after_system: str
+    start: str
+    # One of these two goes before the first question, or before the last if `is_system_late`.
+    around_system: tuple[str, str]
     without_system: str
-    before_answer: str
-    after_answer: str
+    is_system_late: bool
+    around_answer: tuple[str, str]
     prompt: str
 
     def render(self, messages: list[Message]) -> str:
-        text = self.without_system
-        for message in messages:
-            if message["role"] == "system":
-                text = self.before_system + message["content"] + self.after_system
-            elif message["role"] == "user":
-                text += message["content"]
-            else:
-                text += self.before_answer + message["content"] + self.after_answer
-        return text + self.prompt
+        system = messages[0]["content"].join(self.around_system) if messages[0]["role"] == "system" else None
+        turns = [
+            message["content"].join(self.around_answer) if message["role"] == "assistant" else message["content"]
+            for message in messages[bool(system) :]
+        ]
+        turns.insert(-1 if self.is_system_late else 0, system or self.without_system)
+        return self.start + "".join(turns) + self.prompt
 
     def in_go(self) -> str:
-        """The same as `render`. Quoting the pieces keeps their spaces and braces from meaning anything."""
-        quoted = _Frame(*(f"{{{{ {json.dumps(piece, ensure_ascii=False)} }}}}" for piece in self))
-        return (
-            f"{{{{- if .System }}}}{quoted.before_system}{{{{ .System }}}}{quoted.after_system}\n"
-            f"{{{{- else }}}}{quoted.without_system}{{{{ end }}}}\n"
-            "{{- range .Messages }}\n"
-            '{{- if eq .Role "user" }}{{ .Content }}\n'
-            f'{{{{- else if eq .Role "assistant" }}}}{quoted.before_answer}{{{{ .Content }}}}{quoted.after_answer}\n'
-            "{{- end }}\n"
-            f"{{{{- end }}}}{quoted.prompt}"
-        )
+        """The same as `render`."""
+        system = "{{- if $.System }}" + "{{ $.System }}".join(map(_quoted, self.around_system))
+        system += "\n{{- else }}" + _quoted(self.without_system) + "{{ end }}"
+        late = "{{- if eq (len (slice $.Messages $index)) 1 }}" + system + "{{ end }}"
+        lines = [
+            _quoted(self.start) + ("" if self.is_system_late else system),
+            "{{- range $index, $_ := .Messages }}",
+            '{{- if eq .Role "user" }}' + (late if self.is_system_late else "") + "{{ .Content }}",
+            '{{- else if eq .Role "assistant" }}' + "{{ .Content }}".join(map(_quoted, self.around_answer)),
+            "{{- end }}",
+            "{{- end }}" + _quoted(self.prompt),
+        ]
+        return "\n".join(lines)
+
+
+def _quoted(text: str) -> str:
+    """Quoting keeps a text's spaces and braces from meaning anything."""
+    return "{{ " + json.dumps(text, ensure_ascii=False) + " }}" if text else ""
 
 
 def go_template(chat: ChatSetup, *, adds_start: bool) -> str | None:
     """The template for plain chats, or None if it has no such form. With `adds_start`, Ollama adds the start token."""
-    start = (chat.engine.tokenizer.bos_token or "") if adds_start else ""
+    start_token = (chat.engine.tokenizer.bos_token or "") if adds_start else ""
 
-    def render(*roles: str) -> tuple[list[Message], str]:
-        messages = [{"role": role, "content": f"{_MARK}{role}{number}x"} for number, role in enumerate(roles)]
-        return messages, chat.engine.render(chat.as_trained(messages), None, prompt=True).removeprefix(start)
+    def messages_of(*roles: str) -> list[Message]:
+        return [{"role": role, "content": f"{_MARK}{role}{number}x"} for number, role in enumerate(roles)]
+
+    def render(messages: list[Message]) -> str:
+        return chat.engine.render(chat.as_trained(messages), None, prompt=True).removeprefix(start_token)
 
     def pieces(*roles: str) -> list[str]:
-        return re.split(rf"{_MARK}[a-z]+\dx", render(*roles)[1])
+        return re.split(rf"{_MARK}[a-z]+\dx", render(messages_of(*roles)))
 
     with suppress(RenderError, ValueError):
-        without_system, before_answer, after_answer, prompt = pieces("user", "assistant", "user")
-        chats = [("user",), ("user", "assistant", "user", "assistant", "user")]
-        before_system, after_system = without_system, "\n\n"  # for a template that takes no system message
+        opening, prompt = pieces("user")
+        first, before_answer, after_answer, _, _, _ = pieces("user", "assistant", "user", "assistant", "user")
+        chats = [messages_of("user"), messages_of("user", "assistant", "user", "assistant", "user")]
+        before_system, after_system = opening, "\n\n"  # for a template that takes no system message
         with suppress(RenderError):
             before_system, after_system, _ = pieces("system", "user")
-            chats += [("system", *roles) for roles in chats]
-        frame = _Frame(before_system, after_system, without_system, before_answer, after_answer, prompt)
-        if all(frame.render(messages) == text for messages, text in (render(*roles) for roles in chats)):
-            return frame.in_go()
+            chats += [[*messages_of("system"), *each] for each in chats]
+        answer = (before_answer, after_answer)
+        for start, is_late in (("", False), (first, True)):
+            system = (before_system.removeprefix(start), after_system)
+            frame = _Frame(start, system, opening.removeprefix(start), is_late, answer, prompt)
+            if all(frame.render(each) == render(each) for each in chats):
+                return frame.in_go()
     return None
 
 

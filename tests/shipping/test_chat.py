@@ -67,9 +67,9 @@ def test_the_modelfile(original):
     setup = setup_of(original, "Be brief.")
     assert modelfile("m.gguf", setup, go_template(setup, adds_start=False), 8192) == (
         r'''FROM ./m.gguf
-TEMPLATE """{{- if .System }}{{ "<|open|>system\n" }}{{ .System }}{{ "<|close|>\n<|open|>user\n" }}
+TEMPLATE """{{- if $.System }}{{ "<|open|>system\n" }}{{ $.System }}{{ "<|close|>\n<|open|>user\n" }}
 {{- else }}{{ "<|open|>system\nBe brief.<|close|>\n<|open|>user\n" }}{{ end }}
-{{- range .Messages }}
+{{- range $index, $_ := .Messages }}
 {{- if eq .Role "user" }}{{ .Content }}
 {{- else if eq .Role "assistant" }}{{ "<|close|>\n<|open|>assistant\n" }}{{ .Content }}{{ "<|close|>\n<|open|>user\n" }}
 {{- end }}
@@ -88,6 +88,21 @@ def test_a_system_prompt_cannot_break_out_of_the_modelfile(original):
     assert text.count('"""') == 2 and "\nFROM" not in text and "你好" in text
 
 
+LATE = (
+    "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}[Q]"
+    "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }}: {% endif %}{{ m.content }}[A]"
+    "{% else %}{{ m.content }}<|close|>{% endif %}{% endfor %}"
+)
+
+
+def test_a_system_prompt_that_goes_with_the_last_question(model_with):
+    template = go_template(setup_of(model_with(LATE), "Be brief"), adds_start=False)
+    assert (
+        template.startswith('{{ "[Q]" }}\n') and '{{ $.System }}{{ ": " }}\n{{- else }}{{ "Be brief: " }}' in template
+    )
+
+
 def test_a_template_with_no_form_in_go_is_left_out(model_with):
-    assert go_template(setup_of(model_with("late-system")), adds_start=False) is None
+    numbered = "{% for m in messages %}{{ loop.index }}. {{ m.content }}<|close|>{% endfor %}"
+    assert go_template(setup_of(model_with(numbered)), adds_start=False) is None
     assert go_template(setup_of(model_with("refuses-system")), adds_start=False)

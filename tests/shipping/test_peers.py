@@ -5,6 +5,7 @@ These run only if MLX_DATAPREP_PEERS names the folder that scripts/install_peers
 
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -126,6 +127,13 @@ def test_the_converter_reads_a_merged_qwen3_5(models, peer):
 def test_tools_and_a_tuned_embedding(models):
     adapter = build_adapter("adapter", models / "llama", keys=["model.embed_tokens"], rows=[calling()], strength=0.05)
     assert ship(adapter, format="gguf", base_gguf=models / "llama.gguf").ok
+
+
+def test_a_date_that_llama_cpp_would_set(models):
+    model = Path(shutil.copytree(models / "llama", "model"))
+    template = model / "chat_template.jinja"
+    template.write_text("{{ date_string if date_string is defined else '26 Jul' }}" + template.read_text())
+    assert ship(build_adapter("adapter", model), format="gguf", base_gguf=models / "llama.gguf").ok
 
 
 def test_quantized_on_either_side(models):
