@@ -133,21 +133,3 @@ def cross_entropy(logits: Any, targets: Any, *, precise: bool) -> Any:
 def _with_gradient_of(carrier: Any, value: Any) -> Any:
     """An array that equals `value` and has the gradient of `carrier`."""
     return mx.stop_gradient(value) + (carrier - mx.stop_gradient(carrier))
-
-
-# The functions below serve callers that have not moved to Objective yet.
-
-
-def token_losses(model: Any, tokens: Any, positions: Any) -> Any:
-    from mlx_dataprep.objectives.batch import Batch
-    from mlx_dataprep.objectives.forward import _lean
-
-    return _lean(model, Batch(tokens, None, positions, index=positions)).each()
-
-
-def mismatch(model: Any) -> str | None:
-    from mlx_dataprep.objectives.comparison import refusals
-    from mlx_dataprep.objectives.objective import Objective
-    from mlx_dataprep.objectives.shapes import CheaperSteps
-
-    return refusals(model, Objective("sft"), CheaperSteps(lean=True)).get("lean")
