@@ -131,8 +131,7 @@ def _refuse_misuse(adapters: list[str], given: Settings, request: EvalRequest) -
 def _validate_names(demands: list[Requirement], scorers: list[Scorer], rows: SettledRows, request: EvalRequest) -> None:
     names = [each.name for each in scorers]
     names += ["macro_f1"] * (rows.task == "label") + ["reward_accuracy"] * rows.objective.is_preference
-    taken = [*names, *{each.name for each in scorers_of(None)}.difference(names[: -len(request.scorer) or None])]
-    if twice := next((each.name for each in scorers[::-1][: len(request.scorer)] if taken.count(each.name) > 1), None):
+    if twice := next((name for name in names if names.count(name) > 1), None):
         raise UsageError(f"There is a metric named {twice} already. Give the function of --scorer another name.")
     others = {"fused": request.fused, "few_shot": request.few_shot, "given": request.answers or request.endpoint}
     for demand in demands:

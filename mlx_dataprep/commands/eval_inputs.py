@@ -104,6 +104,7 @@ class OpenedRun:
 
 
 def _training_file(run: SavedRun | None, copy: FrozenCopy | None) -> TrainingFile | None:
+    stored: Json
     if copy:
         stored, folders = copy.manifest.get("settings") or {}, [copy.path]
     elif run and not run.record:

@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from mlx_dataprep.commands.eval_inputs import OpenedRun
 from mlx_dataprep.commands.eval_rows import SettledRows
-from mlx_dataprep.errors import SourceError
+from mlx_dataprep.errors import SourceError, UsageError
 from mlx_dataprep.evaluation.answer_files import Replies
 from mlx_dataprep.evaluation.answers import AnswerReader, Reply, StoredAnswer
 from mlx_dataprep.evaluation.assessment import Assessment
@@ -81,6 +81,8 @@ class Examiner:
         if self.request.few_shot:
             examples = self.rows.examples_to_show(run, self.request.few_shot)
             for_base["few_shot"] = [with_examples(prompt, examples, engine) for prompt in asked]
+            if (context := held_out.settings.context) and max(map(len, for_base["few_shot"]), default=0) >= context:
+                raise UsageError(f"With --few-shot, a prompt exceeds the model's {context:,} tokens. Lower it.")
         load(tuned.folder, tuned.adapter, self._trust, lazy=True)  # a damaged adapter fails before the long work
         answers = {} if self.elsewhere is None else {"given": self._given(prompts, reader)}
 

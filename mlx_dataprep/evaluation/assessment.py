@@ -14,7 +14,7 @@ from mlx_dataprep.evaluation.grading import AnswerSheet, estimate_of
 from mlx_dataprep.evaluation.held_out import HeldOut
 from mlx_dataprep.evaluation.ranking import RankedRun
 from mlx_dataprep.evaluation.results import MODELS, Evaluation, Gain, ModelScores, RowLoss, Sample
-from mlx_dataprep.evaluation.scorers import MAIN_METRIC, scorers_of
+from mlx_dataprep.evaluation.scorers import MAIN_METRIC
 from mlx_dataprep.evaluation.side_effects import side_effect_warnings, side_effects_of
 from mlx_dataprep.evaluation.statistics import Groups
 from mlx_dataprep.evaluation.verdict import Objection
@@ -141,8 +141,9 @@ class Assessment:
 
     def _scores(self, name: str) -> ModelScores:
         sheet, measured = self.sheets[name], self.measured.get(name)
-        rates = {each.name: sheet.rate(each.name) for each in scorers_of(None)}
-        scores = ModelScores(**rates, answers=len(sheet.answered), metrics=sheet.metrics, confusion=sheet.confusion)
+        scores = ModelScores(
+            **sheet.rates, answers=len(sheet.answered), metrics=sheet.metrics, confusion=sheet.confusion
+        )
         if measured is None:
             return scores
         if measured.reward_accuracy is not None:

@@ -36,10 +36,10 @@ def task_warnings(adapter: AnswerSheet, base: AnswerSheet) -> Iterator[str]:
     if count_groups(groups[~np.isnan(own)]) < FEW_ROWS:
         return
     score, majority = adapter.metrics[name], adapter.labels.majority if adapter.task == "label" else None
-    if base.rate(name) is not None and not is_clearly_positive(own - base.scores[name], groups):
+    if base.mean(name) is not None and not is_clearly_positive(own - base.scores[name], groups):
         yield (
             f"The loss fell, but the adapter's {name}, {score.value:.3f}, is not clearly above the base model's, "
-            f"{base.rate(name):.3f}. It may have learned only the answers' form. {READ_THEM}"
+            f"{base.mean(name):.3f}. It may have learned only the answers' form. {READ_THEM}"
         )
     elif majority is not None and (score.low or 0) <= majority:
         yield f"The accuracy's interval includes the {majority:.3f} of always giving the commonest label. {MORE_ROWS}"
@@ -53,16 +53,16 @@ def task_warnings(adapter: AnswerSheet, base: AnswerSheet) -> Iterator[str]:
 def other_model_warnings(sheets: Mapping[str, AnswerSheet]) -> Iterator[str]:
     adapter = sheets["adapter"]
     name = MAIN_METRIC[adapter.task]
-    if (shots := sheets.get("few_shot")) and shots.rate(name) and name not in clearly_below(shots, adapter):
+    if (shots := sheets.get("few_shot")) and shots.mean(name) and name not in clearly_below(shots, adapter):
         yield (
-            f"With examples in its prompt the base model's {name} is {shots.rate(name):.3f}, which is not clearly "
+            f"With examples in its prompt the base model's {name} is {shots.mean(name):.3f}, which is not clearly "
             "below the adapter's. Tuning may not have been needed."
         )
     if given := sheets.get("given"):
         yield from fault_warnings("the given model", given)
         for name in clearly_below(given, adapter)[:1]:
             yield (
-                f"The given answers' {name}, {given.rate(name):.3f}, is clearly worse than the adapter's. If they come "
+                f"The given answers' {name}, {given.mean(name):.3f}, is clearly worse than the adapter's. If they come "
                 "from this adapter, check that runtime's template, stop tokens and quantization."
             )
 
@@ -97,7 +97,7 @@ def answer_notes(sheet: AnswerSheet, wanted: int) -> Iterator[str]:
 
 def _ignores_prompts(sheet: AnswerSheet, name: str) -> bool:
     """Whether the answers score as well against the references of other rows, which mostly differ."""
-    asked = np.flatnonzero(~np.isnan(sheet.scores[name]))
+    asked = np.flatnonzero(~np.isnan(sheet.scores[name])).tolist()
     order, prompts = np.random.default_rng(0).permutation(asked), list(sheet.prompts)
     for own, other in zip(order, np.roll(order, 1), strict=True):
         prompts[own] = sheet.prompts[other]

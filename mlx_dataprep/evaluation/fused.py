@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mlx_dataprep.errors import ModelError
 from mlx_dataprep.evaluation.exam import Measured
@@ -119,7 +120,7 @@ class FusedCheck:
         share = "none" if kept < 0.005 else f"only {kept:.0%}"
         return f"The fused model keeps {share} of the adapter's gain. {self._hint}"
 
-    def _differs(self, changed: Values, distance: Values) -> Values:
+    def _differs(self, changed: Values, distance: Values) -> NDArray[np.bool_]:
         """For each row, whether the fused model is far from the adapter, given how far that is from the base model."""
         changed, distance = changed[np.isfinite(changed)], distance[np.isfinite(changed)]
         is_float32 = all(stored_weights(each).dtype == "float32" for each in (self.files, self.base_files))
@@ -127,7 +128,7 @@ class FusedCheck:
             _QUANTIZED if self.files.config.get("quantization") else _FLOAT32 if is_float32 else _SIXTEEN_BITS
         )
         allowed = rounding + share * np.maximum(changed, changed.mean() if len(changed) else 0)
-        return 1.0 - (distance <= allowed)
+        return ~(distance <= allowed)
 
 
 def _distances(one: Measured, other: Measured) -> Values:

@@ -35,8 +35,13 @@ class AnswerSheet:
 
     @cached_property
     def scores(self) -> dict[str, Values]:
-        """By metric or rate, each prompt's score. NaN where there is none."""
-        return {each.name: self.run(each, self.prompts) for each in (*scorers_of(None), *self.scorers)}
+        """By metric, each prompt's score. NaN where there is none."""
+        return {each.name: self.run(each, self.prompts) for each in self.scorers}
+
+    @cached_property
+    def rates(self) -> dict[str, float | None]:
+        """The rates that every task reports."""
+        return {each.name: _mean(self.run(each, self.prompts)) for each in scorers_of(None)}
 
     def run(self, scorer: Scorer, prompts: Sequence[Prompt]) -> Values:
         scores = [
@@ -45,9 +50,8 @@ class AnswerSheet:
         ]
         return np.array([np.nan if score is None else score for score in scores], np.float64)
 
-    def rate(self, name: str) -> float | None:
-        known = self.scores[name][~np.isnan(self.scores[name])]
-        return float(known.mean()) if len(known) else None
+    def mean(self, name: str) -> float | None:
+        return _mean(self.scores[name])
 
     @cached_property
     def metrics(self) -> dict[str, Estimate]:
@@ -118,3 +122,7 @@ def estimate_of(scores: Values, groups: Groups) -> Estimate:
     if known.any() and np.isin(scores[known], (0, 0.5, 1)).all():
         return share_estimate(float(scores[known].mean()), groups[known])
     return mean_estimate(scores, known.astype(np.float64), groups)
+
+
+def _mean(scores: Values) -> float | None:
+    return None if np.isnan(scores).all() else float(np.nanmean(scores))

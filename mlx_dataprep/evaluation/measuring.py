@@ -76,7 +76,10 @@ def _by_row(model: Any, exam: Exam, steps: CheaperSteps, reference: Measured | N
     weights = figures["weight"].astype(np.float64)
     return Measured(
         Losses(figures["loss"] * weights, weights),
-        Losses(-scores.log_probs[:, 0].astype(np.float64) * scores.good, scores.counts[:, 0] * scores.good * 1.0),
+        Losses(
+            -scores.log_probs[:, 0].astype(np.float64) * scores.good,
+            scores.counts[:, 0].astype(np.float64) * scores.good,
+        ),
         reward_accuracy=figures.get("reward_accuracy"),
         log_probs=scores.log_probs,
     )

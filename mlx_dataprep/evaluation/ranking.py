@@ -23,7 +23,7 @@ def rank(runs: Sequence[RankedRun], groups: Groups) -> Evaluation:
 
     Losses are compared as sums over the same text, since another tokenizer cuts it into more or fewer tokens.
     """
-    shared = ~np.isnan([run.scores for run in runs]).any(axis=0)
+    shared = np.asarray(~np.isnan([run.scores for run in runs]).any(axis=0))
 
     def order(run: RankedRun) -> tuple[float, ...]:
         score = float(run.scores[shared].mean()) if shared.any() else 0

@@ -1,6 +1,7 @@
 """Hashes of what a row says, whatever its format, key order, letter case or spacing."""
 
 import json
+import re
 import unicodedata
 from typing import Any, NamedTuple
 
@@ -10,22 +11,23 @@ from mlx_dataprep.evaluation.calls import reference_calls
 from mlx_dataprep.records import Example, Message
 from mlx_dataprep.rules.answers import visible_answer
 
-_DISTINCTIVE = 80  # a passage of this many characters does not recur by chance
+_LONG_ANSWER, _LONG_SENTENCE = 80, 40  # with this many characters, they do not recur by chance
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|[。\n]")
 
 
 class Content(NamedTuple):
     setting: int  # the system prompt and the tools
     prompt: int  # the turns before the last answer
     stages: list[int]  # the turns as they stood after each answer; the last is the whole row
-    passages: dict[int, int]  # its long answers, each with the turn before it, or a text's long lines; with lengths
+    passages: dict[int, int]  # the lengths of its long answers, each after its turn, or of a text's long sentences
     length: int  # of all its answers, or of its text
 
 
 def content_of(example: Example, messages: list[Message] | None = None) -> Content:
     """`messages` stands in for the row's own, for the rejected side of a pair."""
     if example.segments:
-        whole, lines = _folded(example.text), list(map(_folded, example.text.splitlines()))
-        passages = {_hash(line): len(line) for line in lines if len(line) >= _DISTINCTIVE}
+        whole, sentences = _folded(example.text), map(_folded, _SENTENCE_END.split(example.text))
+        passages = {_hash(each): len(each) for each in sentences if len(each) >= _LONG_SENTENCE}
         return Content(0, _hash(whole), [_hash(whole)], passages, len(whole))
 
     setting = _hash(json.dumps(example.tools or None, sort_keys=True))
@@ -39,7 +41,7 @@ def content_of(example: Example, messages: list[Message] | None = None) -> Conte
         if message["role"] == "assistant":
             prompt, length = earlier, length + len(text)
             stages.append(turns)
-            if len(text) >= _DISTINCTIVE:
+            if len(text) >= _LONG_ANSWER:
                 passages[_hash(before, text)] = len(text)
         before = text
     return Content(setting, prompt if stages else turns, stages or [turns], passages, length)

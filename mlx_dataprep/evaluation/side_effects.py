@@ -60,11 +60,13 @@ def _drift(base: Measured, adapter: Measured) -> float | None:
         """Log-probabilities that sum to 1 again after being stored in 16 bits."""
         return rounded - np.log(np.exp(rounded).sum(-1, keepdims=True))
 
+    if not all(np.isfinite(each).all() for each in (*base.distributions, *adapter.distributions)):
+        return None
     divergences: list[float] = []
     for pair in zip(base.distributions, adapter.distributions, strict=True):
         before, after = (exact(each.astype(np.float64)) for each in pair)
         divergences += (np.exp(before) * (before - after)).sum(-1).tolist()
-    return max(float(np.mean(divergences)), 0) if divergences and np.isfinite(divergences).all() else None
+    return max(float(np.mean(divergences)), 0) if divergences else None
 
 
 def _forgetting(base: Losses, adapter: Losses, source: str, tolerance: float) -> Forgetting | None:

@@ -15,6 +15,7 @@ LEVEL = 0.95
 FEW_ROWS = 10  # resampling fewer says nothing
 _DRAWS = 2000
 _NORMAL_FROM = 5000  # with this many groups, resampling would only repeat the normal interval
+_WIDEST = 3  # times Student's interval
 _CELLS = 2**20  # random numbers in memory at one time
 
 
@@ -136,6 +137,8 @@ def _critical_values(sums: Values, sizes: Values, level: float) -> tuple[float, 
         shift = sums[picks].sum(-1) / sizes[picks].sum(-1) - sums.sum() / sizes.sum()
         ratios.append(shift / np.maximum(_standard_error(sums[picks], sizes[picks]), 1e-30))
     drawn = np.concatenate(ratios)
-    least = max(student, float(np.quantile(np.abs(drawn), level)))
+    # A small sample often misses a long tail altogether, so the floor is raised: by half at 10 groups, by 6% at 30.
+    least = max(student * (1 + 50 / len(sums) ** 2), float(np.quantile(np.abs(drawn), level)))
     lowest, highest = np.quantile(drawn, [(1 - level) / 2, (1 + level) / 2]).tolist()
-    return max(least, highest), max(least, -lowest)
+    # Where all rows but one are nearly equal, a draw without that one has no spread, and its ratio no bound.
+    return min(max(least, highest), _WIDEST * student), min(max(least, -lowest), _WIDEST * student)

@@ -18,6 +18,7 @@ from mlx_dataprep.progress import Progress
 from mlx_dataprep.records import Example
 
 _SAMPLE_ROWS = 1000
+_BOILERPLATE = 3  # a passage in this many training rows says nothing about any one of them
 
 
 class TrainingFile(NamedTuple):
@@ -38,15 +39,18 @@ def find_overlap(held_out: HeldOut, files: Sequence[TrainingFile], progress: Pro
     """
     rows = list(map(content_of, held_out.examples()))
     # For each hash of a held-out row, the settings under which training has it.
-    found: dict[int, set[int]] = {key: set() for row in rows for key in (row.prompt, row.stages[-1], *row.passages)}
+    found: dict[int, set[int]] = {key: set() for row in rows for key in (row.prompt, row.stages[-1])}
+    uses = dict.fromkeys((key for row in rows for key in row.passages), 0)
     samples = {}
     for file in dict.fromkeys(files):
         sample: list[Example] = []
         choice = random.Random(0)
         for count, (example, sides) in enumerate(_rows_of(file, progress)):
             for side in sides:
-                for key in found.keys() & {side.prompt, *side.stages, *side.passages}:
+                for key in found.keys() & {side.prompt, *side.stages}:
                     found[key].add(side.setting)
+            for key in uses.keys() & {key for side in sides for key in side.passages}:
+                uses[key] += 1
             if is_good(example) and (place := choice.randrange(count + 1)) < _SAMPLE_ROWS:
                 sample[place : place + (len(sample) == _SAMPLE_ROWS)] = [example]
         samples[file.path] = sample
@@ -55,7 +59,7 @@ def find_overlap(held_out: HeldOut, files: Sequence[TrainingFile], progress: Pro
         return row.setting in found[key] or len(found[key]) == 1
 
     def was_trained_on(row: Content) -> bool:
-        known = sum(length for key, length in row.passages.items() if found[key])
+        known = sum(length for key, length in row.passages.items() if 0 < uses[key] < _BOILERPLATE)
         return is_in_training(row.stages[-1], row) or 2 * known > row.length
 
     trained_on, same_prompt = list(map(was_trained_on, rows)), [is_in_training(row.prompt, row) for row in rows]

@@ -130,13 +130,13 @@ def task_objections(adapter: AnswerSheet, base: AnswerSheet, level: float = LEVE
     for name in clearly_below(adapter, base)[:1]:
         yield Objection(
             "worse",
-            f"The adapter's {name}, {adapter.rate(name):.3f}, is clearly worse than the base model's, "
-            f"{base.rate(name):.3f}. Read the answers with --report; a lower --learning-rate changes the model less.",
+            f"The adapter's {name}, {adapter.mean(name):.3f}, is clearly worse than the base model's, "
+            f"{base.mean(name):.3f}. Read the answers with --report; a lower --learning-rate changes the model less.",
         )
     name = "right_tool" if adapter.task == "calls" else MAIN_METRIC[adapter.task]
     if adapter.task == "label":
         yield from _majority_objections(adapter, level)
-    elif adapter.rate(name) == 0:
+    elif adapter.mean(name) == 0:
         yield Objection("not-proven", f"The adapter's {name} is 0: it gets nothing right. {_TRAIN_MORE}")
 
 
@@ -162,7 +162,7 @@ def reward_objections(accuracy: float | None, guess: float) -> Iterator[Objectio
 
 def _majority_objections(sheet: AnswerSheet, level: float) -> Iterator[Objection]:
     """A model that has learned only which labels exist lowers the loss a great deal."""
-    labels, accuracy = sheet.labels, sheet.rate("accuracy")
+    labels, accuracy = sheet.labels, sheet.mean("accuracy")
     if accuracy is None or labels.majority is None:
         yield Objection("not-proven", "No label fits within --max-tokens, so none could be judged. Raise it.")
     elif labels.majority == 1:

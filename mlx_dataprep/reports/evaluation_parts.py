@@ -34,7 +34,8 @@ def verdict_line(result: Evaluation) -> str:
     if (name := main_metric(result)) and name != "chrf":
         before, after = (figure(each.metrics[name].value) for each in (result.base, result.adapter))
         text += f"; {name} {before} and {after}"
-    text += "" if result.adapter.answers else "; only the loss was judged"
+    is_answered = any(not each.answers["adapter"].cut_off for each in result.samples if "adapter" in each.answers)
+    text += "" if is_answered else "; only the loss was judged"
     warnings = f"; {plural(len(result.warnings), 'warning')}" if result.warnings else ""
     subject = f"{result.best} is " if result.candidates else ""
     return f"{'PASSED' if result.ok else 'FAILED'}: {subject}{result.verdict}. {text}{warnings}."

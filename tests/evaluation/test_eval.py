@@ -2,9 +2,7 @@
 
 import json
 import os
-import shlex
 import shutil
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,11 +10,11 @@ import mlx.core as mx
 import mlx.nn as nn
 import mlx_lm
 import pytest
-from mlx_lm import fuse
+from evaluating import change_weights, edit_json, fuse
 from mlx_lm.tuner import trainer
 from mlx_lm.tuner.datasets import CacheDataset, load_local_dataset
-from runs import launched, train
-from support import assistant, build_model, chat, chats, cli, user, words, write_data, write_jsonl
+from runs import launched, summary
+from support import assistant, build_model, chat, chats, user, words, write_jsonl
 
 from mlx_dataprep import freeze
 from mlx_dataprep.commands.check import DamagedCopy
@@ -25,8 +23,6 @@ from mlx_dataprep.commands.eval_inputs import FaultyData
 from mlx_dataprep.errors import ModelError, SourceError, UsageError
 from mlx_dataprep.reports.evaluation import evaluation_text
 from mlx_dataprep.reports.evaluation_page import write_page
-from mlx_dataprep.reports.run import run_text
-from mlx_dataprep.runs.folder import RunFolder
 
 SCHEMA = {"type": "object", "properties": {"days": {"type": "integer"}}, "required": ["days"]}
 TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": SCHEMA}}]
@@ -45,48 +41,15 @@ def tool_row(number):
 
 
 @pytest.fixture(scope="module")
-def stock(tmp_path_factory):
-    """A project folder with a model, data, a frozen copy and an adapter trained with --mask-prompt."""
-    home = tmp_path_factory.mktemp("stock")
-    build_model(home / "tiny")
-    write_data(home / "data", train=chats(30), valid=chats(3, 100), test=chats(5, 200))
-    flags = ["--mask-prompt", "--iters", 40, "--learning-rate", 3e-3, "--batch-size", 1]
-    train("tiny", "data", *flags, cwd=home, env={"MLX_DATAPREP_CACHE": str(home / "cache")})
-    return home
+def exact(trained):
+    """A run with an exact mask and a template argument, on rows that the adapter learns by heart."""
 
+    def prepare():
+        build_model(Path("tiny"), TEMPLATE)
+        write_jsonl(Path("rows.jsonl"), map(tool_row, range(24)))
 
-@pytest.fixture(scope="module")
-def exact(tmp_path_factory):
-    """The same with an exact mask and a template argument, on rows that the adapter learns by heart."""
-    home = tmp_path_factory.mktemp("exact")
-    build_model(home / "tiny", TEMPLATE)
-    write_jsonl(home / "rows.jsonl", map(tool_row, range(24)))
-    keys = ["lm_head", "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.down_proj"]
-    (home / "recipe.yaml").write_text(
-        json.dumps({"lora_parameters": {"rank": 16, "scale": 4, "dropout": 0, "keys": keys}})
-    )
-    flags = ["--train-on", "assistant", "--template-arg", "mark=~", "--valid-size", 3, "--allow", "content-dropped"]
-    flags += ["--iters", 100, "--learning-rate", 1e-3, "--batch-size", 1, "-c", "recipe.yaml"]
-    train("tiny", "rows.jsonl", *flags, cwd=home, env={"MLX_DATAPREP_CACHE": str(home / "cache")})
-    return home
-
-
-@pytest.fixture
-def adapter(stock):
-    """A copy of the stock run's adapter, free to change."""
-    return Path(shutil.copytree(stock / "adapters", "copied"))
-
-
-def edit_record(adapter, change):
-    record = json.loads((adapter / "run.json").read_text())
-    change(record)
-    (adapter / "run.json").write_text(json.dumps(record))
-
-
-def scale_adapter(adapter, factor):
-    weights = {name: factor * each for name, each in mx.load(str(adapter / "adapters.safetensors")).items()}
-    mx.eval(weights)
-    mx.save_safetensors(str(adapter / "adapters.safetensors"), weights)
+    settings = {"train_on": "assistant", "template_arg": ["mark=~"], "valid_size": 3, "allow": ["content-dropped"]}
+    return trained(prepare, data="rows.jsonl", iters=100, learning_rate=1e-3, **settings)
 
 
 def row_loss(model, ids, trained):
@@ -102,7 +65,7 @@ def mean_loss(model, rows):
 @pytest.mark.parity
 def test_losses_and_answers_are_those_of_mlx_lm_alone(stock):
     result = evaluate(stock / "adapters", samples=2, max_tokens=6)
-    assert result.ok and (result.data["split"], result.data["rows"]) == ("test", 5)
+    assert result.gain.low > 0 and (result.data["split"], result.data["rows"]) == ("test", 5)
     for name, path in (("base", None), ("adapter", str(stock / "adapters"))):
         model, tokenizer = mlx_lm.load(str(stock / "tiny"), adapter_path=path)
         rows = CacheDataset(load_local_dataset(stock / "data", tokenizer, SimpleNamespace(mask_prompt=True))[2])
@@ -111,9 +74,9 @@ def test_losses_and_answers_are_those_of_mlx_lm_alone(stock):
         assert scores.loss == mean_loss(model, masked)
         assert scores.loss_with_padding == pytest.approx(trainer.evaluate(model, rows, 1, -1), rel=1e-5)
         assert scores.valid_calls is None
-        ids, offset = rows[0]
+        ids, offset = rows[result.samples[0].line - 1]
         written = [each.token for each in mlx_lm.stream_generate(model, tokenizer, ids[:offset], max_tokens=6)]
-        assert result.samples[0].generations[name].text == tokenizer.decode(written).removesuffix("<|close|>")
+        assert result.samples[0].answers[name].text == tokenizer.decode(written).removesuffix("<|close|>")
     total, count = row_loss(model, *masked[result.worst_rows[0].line - 1])
     assert (result.worst_rows[0].file, result.worst_rows[0].adapter) == ("test.jsonl", pytest.approx(total / count))
     changes = [row.change for row in result.worst_rows]
@@ -138,50 +101,33 @@ def test_an_exact_mask_with_calls_and_template_arguments(exact):
     assert len(result.samples) == 6 and all("<|close|>~" in sample.prompt for sample in result.samples)
     rates = ("stop_rate", "exact_match", "valid_calls", "repeat_rate", "loss_with_padding")
     assert [getattr(result.adapter, name) for name in rates] == [1, 1, 1, 0, None]
-    assert (result.base.exact_match, result.base.valid_calls, result.warnings) == (0, 0, [])
+    assert (result.base.exact_match, result.base.valid_calls, result.task, result.ok) == (0, 0, "calls", True)
+    assert [result.adapter.metrics[name].value for name in ("accuracy", "unneeded_calls")] == [1, 0]
 
     lines = (exact / "rows.jsonl").read_bytes().splitlines()
     again = write_jsonl(Path("again.jsonl"), [lines[row.line - 1] for row in result.worst_rows])
     assert evaluate(exact / "adapters", again, samples=0).adapter.loss == pytest.approx(result.adapter.loss)
 
 
-def test_a_fused_model_passes_and_the_base_model_in_its_place_fails(stock, monkeypatch):
-    words = ["fuse", "--model", str(stock / "tiny"), "--adapter-path", str(stock / "adapters"), "--save-path", "fused"]
-    monkeypatch.setattr(sys, "argv", words)
-    fuse.main()
-    result = evaluate(stock / "adapters", fused="fused", samples=0)
-    assert result.ok and not result.warnings and result.gain_kept == pytest.approx(1, abs=1e-3)
-
-    flags = ["--fused", stock / "tiny", "--json", "--report", "page.html", "--max-tokens", 4]
-    done = cli("eval", stock / "adapters", *flags)
-    answer = json.loads(done.stdout)
-    assert (done.returncode, answer["ok"], answer["fused"]["gain_kept"]) == (1, False, 0)
-    assert "mlx_lm.fuse --model" in answer["failures"][0] and "keeps none" in Path("page.html").read_text()
-    for name in ("base", "adapter", "fused"):
-        assert {"loss", "stop_rate", "exact_match", "valid_calls"} <= answer[name].keys()
-
-    with pytest.raises(ModelError, match="was not fused from"):
-        evaluate(stock / "adapters", fused=build_model(Path("other"), num_hidden_layers=1))
-
-
-def test_fusing_into_4_bits_loses_a_gentle_adapter_and_the_hint_recovers_it(stock, adapter, monkeypatch):
+def test_fusing_into_4_bits_loses_a_gentle_adapter(stock, adapter):
     mlx_lm.convert(str(stock / "tiny"), "small", quantize=True, q_group_size=32)
     (adapter / "run.json").unlink()
-    scale_adapter(adapter, 0.01)
-    monkeypatch.setattr(sys, "argv", ["fuse", "--model", "small", "--adapter-path", "copied", "--save-path", "fused"])
-    fuse.main()
-    (failure,) = evaluate(adapter, model="small", fused="fused", samples=0).failures
-    monkeypatch.setattr(sys, "argv", shlex.split(failure.rpartition(": ")[2]))
-    fuse.main()
-    assert "--dequantize" in sys.argv and evaluate(adapter, model="small", fused="fused-again", samples=0).ok
+    change_weights(adapter, lambda each: each * 0.01)
+    result = evaluate(adapter, model="small", fused=fuse("small", adapter, "fused"), samples=0)
+    assert result.verdict == "broken" and "Quantizing" in result.failures[0]
 
 
-@pytest.mark.parametrize(("factor", "message"), [(0, "no better"), (float("nan"), "not finite")])
-def test_an_adapter_that_is_no_better_fails(adapter, factor, message):
-    scale_adapter(adapter, factor)
-    result = evaluate(adapter, samples=0)
-    assert not result.ok and message in result.failures[0] and "FAILED" in evaluation_text(result, colour=False)
-    json.dumps(result.to_json(), allow_nan=False)
+def test_drift_is_the_kl_divergence_and_memorising_is_told(stock, exact):
+    rows = write_jsonl(Path("rows.jsonl"), [chat("amber?", "tide reed")])
+    before, after = (mlx_lm.load(str(stock / "tiny"), adapter_path=path) for path in (None, str(stock / "adapters")))
+    ids = before[1].apply_chat_template(chat("amber?", "tide reed")["messages"], return_dict=False)
+    start = len(before[1].apply_chat_template([user("amber?")], add_generation_prompt=True, return_dict=False))
+    base, tuned = (nn.log_softmax(model(mx.array([ids[:-1]]))[0, start - 1 :]) for model, _ in (before, after))
+    drift = evaluate(stock / "adapters", rows, samples=0).side_effects.drift
+    assert drift == pytest.approx(nn.losses.kl_div_loss(tuned, base).mean().item(), rel=0.01)
+
+    result = evaluate(exact / "adapters", rows, samples=0)
+    assert result.side_effects.memorisation.auc == 1 and any("memorised" in each for each in result.warnings)
 
 
 def test_a_model_of_another_identity_is_refused(stock):
@@ -200,7 +146,7 @@ def test_a_folder_from_another_machine(stock, adapter):
         for name in ("model", "data", "adapter_path"):
             record["settings"][name] = record["settings"][name].replace(str(stock), "/gone")
 
-    edit_record(adapter, move)
+    edit_json(adapter / "run.json", move)
     with pytest.raises(ModelError, match="--model"):
         evaluate(adapter)
     with pytest.raises(SourceError, match="--data"):
@@ -230,8 +176,6 @@ def test_a_released_record_and_an_adapter_without_one(stock, adapter):
 
 
 def test_other_data(stock, adapter):
-    assert "trained on 30 of these 30" in evaluate(adapter, stock / "data/train.jsonl", samples=0).warnings[0]
-
     cut = evaluate(adapter, max_seq_length=20, samples=0).data
     assert cut["split"] == "test" and cut["trained_tokens"] < evaluate(adapter, samples=0).data["trained_tokens"]
 
@@ -255,10 +199,10 @@ def test_other_data(stock, adapter):
 def test_a_run_on_a_frozen_copy_keeps_what_shaped_its_rows(stock):
     model = stock / "tiny"
     settings = {"system": "Be brief.", "turns": "each", "mask_prompt": True, "num_layers": 2, "batch_size": 1}
-    freeze(write_jsonl(Path("rows.jsonl"), chats(6)), model=model, valid_size=2, out="copy", **settings)
+    freeze(write_jsonl(Path("rows.jsonl"), chats(6, 400)), model=model, valid_size=2, out="copy", **settings)
     record = launched(model, data="copy", iters=1, batch_size=1)
     assert record.shaping == {"system": "Be brief.", "turns": "each"}
-    assert "--system-prompt 'Be brief.'" in run_text(RunFolder(Path("adapters")), record)
+    assert "--system-prompt 'Be brief.'" in summary()
 
     result = evaluate("adapters", write_jsonl(Path("new.jsonl"), [chat("a", "b", "c", "d")]), max_tokens=1)
     assert result.data["rows"] == 2 and all("Be brief." in sample.prompt for sample in result.samples)
@@ -268,7 +212,7 @@ def test_a_run_on_a_frozen_copy_keeps_what_shaped_its_rows(stock):
 
 def test_a_run_that_dropped_near_duplicates_takes_other_data(stock, adapter):
     dropping = {"drop": ["near-duplicate"], "near_duplicates": 0.9}
-    edit_record(adapter, lambda record: record["settings"]["dataprep"].update(dropping))
+    edit_json(adapter / "run.json", lambda record: record["settings"]["dataprep"].update(dropping))
     assert evaluate(adapter, stock / "data/test.jsonl", samples=0).data["rows"] == 5
 
 

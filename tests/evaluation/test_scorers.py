@@ -1,0 +1,179 @@
+"""The metrics of each task, and the verdict on answers."""
+
+import json
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from evaluating import sheet, stored
+from support import TOOLS, calling, chat
+
+from mlx_dataprep.evaluation import cautions, verdict
+from mlx_dataprep.evaluation.calls import Call
+from mlx_dataprep.evaluation.held_out import spread
+from mlx_dataprep.evaluation.numbers import final_number
+from mlx_dataprep.evaluation.samples import Prompt
+from mlx_dataprep.evaluation.tasks import detect_task
+from mlx_dataprep.formats.native import Features, to_example
+from mlx_dataprep.records import Kind
+from mlx_dataprep.rules.answer_schema import AnswerSchema
+
+
+def values(answers):
+    return {name: each.value for name, each in answers.metrics.items()}
+
+
+def verdict_on(task, references, answers, base=None):
+    own, base = sheet(task, references, answers), sheet(task, references, base or ["?"] * len(answers))
+    return verdict.decide([*verdict.broken_objections("it", own, base), *verdict.task_objections(own, base)])[0]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_label_metrics_equal_scikit_learns(seed):
+    from sklearn import metrics
+
+    random, labels = np.random.default_rng(seed), ["billing", "error", "other", "rare"]
+    references = random.choice(labels, 80, p=[0.5, 0.3, 0.15, 0.05]).tolist()
+    answers = [each if random.random() < 0.6 else str(random.choice([*labels[:3], "unsure"])) for each in references]
+    graded, present = sheet("label", references, [f" {each.title()}\n" for each in answers]), sorted(set(references))
+    assert values(graded) == {
+        "accuracy": pytest.approx(metrics.accuracy_score(references, answers)),
+        "macro_f1": pytest.approx(metrics.f1_score(references, answers, labels=present, average="macro")),
+    }
+    matrix = [[graded.confusion[own].get(said, 0) for said in present] for own in present]
+    assert matrix == metrics.confusion_matrix(references, answers, labels=present).tolist()
+    assert sum(sum(row.values()) for row in graded.confusion.values()) == 80
+    assert graded.labels.majority == max(map(references.count, labels)) / 80
+    assert all(each.low < each.value < each.high for each in graded.metrics.values())
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [
+        ("3 + 4 = 7 eggs\n#### 1,234", 1234),
+        ("#### 18\nThat took 3 steps.", 18),
+        ("#### Step 1\nAdd 2 and 3 to get 5.", 5),
+        ("She makes $18.00.", 18),
+        ("The answer is **-$5**, after 3 days.", -5),
+        ("Answer: 3 + 4 = 7", 7),
+        (r"So \boxed{\frac{3}{4}} of 8", "3/4"),
+        (r"\boxed{12{,}000}", 12000),
+        ("1 000 000", 10**6),
+        ("1.000,5", "1000.5"),
+        ("12,34,567", 1234567),
+        ("3,5 km", "3.5"),
+        ("1, 2, 3", 3),
+        ("pages 10-12", 12),
+        ("−2½", "-5/2"),
+        ("about .5", "1/2"),
+        ("1.5e3", 1500),
+        ("2.5 million", 2500000),
+        ("75%", 75),
+        ("16 m²", 16),
+        ("答案是１８个", 18),
+        ("one hundred and forty-two", 142),
+        ("No idea.", None),
+        ("9" * 5000, None),
+    ],
+)
+def test_the_final_number(text, number):
+    assert final_number(text) == (number and Fraction(number))
+
+
+def test_numbers_are_equal_or_wrong():
+    references = ["#### 1000000", "#### 1/3", "#### 0", "#### 0.0000001"]
+    scores = sheet("number", references, ["1000001", "0.3333333", "0.0", "0.0000002"]).scores["accuracy"]
+    assert scores.tolist() == [0, 1, 1, 0]
+
+
+def test_json_is_compared_as_values():
+    reference = json.dumps({"city": "Bergen", "days": 2, "to": {"sea": True, "tags": ["a", "b"]}})
+    answers = [
+        '{"to":{"tags":["a","b"],"sea":true},"days":2.0,"city":"Bergen"}',
+        reference.replace("true", "1"),
+        reference.replace("2", "NaN"),
+        '{"days": "2"}',
+    ]
+    schema = AnswerSchema({"type": "object", "required": ["city"]})
+    expected = {"valid_json": 3 / 4, "accuracy": 1 / 4, "field_accuracy": (1 + 3 / 4) / 4, "fits_schema": 2 / 4}
+    assert values(sheet("json", [reference] * 4, answers, schema=schema)) == expected
+    assert values(sheet("json", [reference], [reference]))["fits_schema"] is None
+
+
+def test_calls_are_compared_as_values_in_any_order():
+    one, other = Call("tide", {"days": 2}), Call("wind", {"days": 1})
+    due, not_due = (
+        Prompt(0, [1], [1], "", "", tools=TOOLS, calls=[one, other]),
+        Prompt(0, [1], [1], "a", "a", [], TOOLS),
+    )
+    made = [[other, one], [one, one], [one, Call("wind", {"days": True})], [one], [], []]
+    graded = sheet("calls", [due] * 3 + [not_due] * 3, [stored("a", calls=calls) for calls in made])
+    assert (values(graded)["accuracy"], values(graded)["unneeded_calls"]) == (1 / 3, 1 / 3)
+
+
+def test_text_gets_sacrebleus_chrf():
+    from sacrebleu import sentence_chrf
+
+    expected = {"chrf": sentence_chrf("at six", ["at six today"]).score / 100, "length_ratio": 0.5}
+    assert values(sheet("text", ["at six today"], ["at six"])) == expected
+
+
+@pytest.mark.parametrize(
+    ("task", "answer"),
+    [
+        ("label", lambda n: ["Billing", "error"][n % 2]),
+        ("label", lambda n: str(n % 5)),
+        ("number", lambda n: str(37 * n)),
+        ("number", lambda n: f"Add them.\n#### {n % 2}"),
+        ("json", lambda n: json.dumps({"n": n % 2})),
+        ("text", lambda n: f"The ferry leaves from pier {n} at noon."),
+        ("text", lambda n: "yes"),
+    ],
+)
+def test_the_task_is_told_from_the_answers(task, answer):
+    rows = [to_example(chat(str(n), answer(n)), Kind.CHAT, Features()) for n in range(40)]
+    assert detect_task(rows, [], False) == detect_task(rows[:3], rows[3:], False) == task
+    assert detect_task([to_example(calling(), Kind.CHAT, Features())], rows, False) == "calls"
+
+
+def test_the_verdict_on_labels():
+    skewed, even = ["a"] * 18 + ["b"] * 2, ["a", "b"] * 12
+    assert verdict_on("label", skewed, skewed) == verdict_on("label", even, even[:20] + ["a"] * 4) == "better"
+    assert verdict_on("label", skewed, ["a"] * 20) == "broken"
+    assert verdict_on("label", skewed, ["b"] * 3 + skewed[3:]) == "not-proven"  # below the majority
+    assert verdict_on("label", even, even[:14] + even[:10][::-1]) == "not-proven"  # above it, by luck
+    assert verdict_on("label", ["a"] * 20, ["a"] * 20) == "not-proven"
+    assert verdict_on("label", even, even[:16] + even[:8][::-1], base=even) == "worse"
+
+
+@pytest.mark.parametrize(
+    "useless", [stored(" "), stored("x", repeats=True), stored("x", stopped=False), stored("x", prints_turn_end=True)]
+)
+def test_mostly_useless_answers_are_broken(useless):
+    references = [f"pier {n}" for n in range(10)]
+    assert verdict_on("text", references, [useless] * 6 + references[6:]) == "broken"
+    assert verdict_on("text", references, [useless] * 4 + references[4:]) == "better"
+
+
+def test_an_answer_that_the_limit_cut_off_is_not_judged():
+    cut = [stored("The", stopped=False, cut_off=True)] * 4
+    graded = sheet("text", ["The one", "The other"] * 2, cut)
+    assert graded.rates["stop_rate"] is None and values(graded)["chrf"] is None
+    assert verdict_on("text", ["The one", "The other"] * 2, cut) == "better"
+    assert verdict_on("label", ["a b", "a c"] * 2, cut) == "not-proven"
+
+
+def test_an_adapter_that_learned_only_the_form():
+    references = [f"#### {n}" for n in range(12)]
+    assert verdict_on("number", references, [f"#### {n + 50}" for n in range(12)]) == "not-proven"
+    assert verdict_on("number", references, [f"{n} cats make 7" for n in range(12)]) == "broken"
+    rows = [json.dumps({"kind": "order", "id": n}) for n in range(12)]
+    base = sheet("json", rows, ["?"] * 12)
+    assert any(cautions.task_warnings(sheet("json", rows, [each.replace("}", "1}") for each in rows]), base))
+    assert not any(cautions.task_warnings(sheet("json", rows, rows), base))
+
+
+def test_a_sample_does_not_fall_in_step_with_alternating_labels():
+    rows = spread(1000, 500)
+    assert len(set(rows)) == 500 and 200 < sum(row % 2 for row in rows) < 300
+    assert spread(3, 10) == [0, 1, 2] and spread(3, 0) == spread(0, 3) == []
