@@ -31,7 +31,7 @@ from mlx_dataprep.runs.base_model import find_base_model
 from mlx_dataprep.runs.record import RECORD
 from mlx_dataprep.runs.saved_run import SavedRun, open_run
 from mlx_dataprep.settings.fields import Role
-from mlx_dataprep.settings.merge import Settings, names_with
+from mlx_dataprep.settings.merge import Settings, load_settings, names_with
 from mlx_dataprep.storage.scratch import scratch_folder
 
 _BEST_SPLIT_FIRST = ("test", "valid", "train")
@@ -141,8 +141,20 @@ def open_rows(
         folders = (path for path in places if any(path.glob("test.jsonl")) or any(path.glob("valid.jsonl")))
         if (data := next(map(str, folders), None)) is None:
             raise SourceError(f"{run.folder.path} has no {RECORD} to find held-out rows by. Name them with --data.")
+    if copy and given.flags.isdisjoint(names_with(Role.READING)) and (reading := _reading_of(copy, data)):
+        notes.append(f"{data} is read as the run's own data was, with --type {reading['type']}.")
+        settings = run.row_settings(load_settings({name: given.value(name) for name in given.flags} | reading))
     with checked_rows(data, settings, model, progress, notes) as found:
         yield found
+
+
+def _reading_of(copy: FrozenCopy, data: str) -> Json:
+    """How the run converted a table like this one. Read plainly, a `text,label` file would lose its labels."""
+    suffix = Path(data).suffix.lower()
+    for source in copy.manifest.get("sources", ()) if suffix not in ("", ".jsonl", ".json") else ():
+        if Path(source["name"]).suffix.lower() == suffix and source.get("type"):
+            return {"type": source["type"], "map": (copy.manifest.get("reading") or {}).get("map")}
+    return {}
 
 
 @contextmanager

@@ -82,6 +82,11 @@ def settle_rows(
         )
     held_out = held_out.take(np.flatnonzero(~overlap.trained_on))
     trained = {name: overlap.samples[own[0].path] if own[0] else [] for name, own in files.items()}
+    if held_out.kind is Kind.TEXT and any(row.messages for row in trained[runs[0].name]):
+        warnings.append(
+            f"{described['path']} was read as plain texts, and the run trained on conversations. If its rows have "
+            "answers, add --type auto."
+        )
     schema = runs[0].answer_schema(given)
     task = request.task
     if task == "auto":

@@ -116,6 +116,7 @@ class Assessment:
             yield from cautions.fault_warnings("the adapter", sheet, base)
         yield from cautions.cut_off_warnings(sheet, self.max_tokens)
         yield from cautions.few_rows_warnings(self._gain, self.held_out.rows)
+        yield from cautions.few_answers_warnings(sheet, self.held_out.rows)
         if passes and "longer_answer" in self._baselines:
             accuracy = self._scores("adapter").metrics["reward_accuracy"]
             yield from cautions.length_warnings(accuracy, self._baselines["longer_answer"])

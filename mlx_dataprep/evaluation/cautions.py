@@ -8,8 +8,15 @@ from mlx_dataprep.evaluation.grading import AnswerSheet
 from mlx_dataprep.evaluation.results import Gain
 from mlx_dataprep.evaluation.scorers import MAIN_METRIC
 from mlx_dataprep.evaluation.statistics import FEW_ROWS, Estimate, count_groups, is_clearly_positive
-from mlx_dataprep.evaluation.verdict import MORE_ROWS, READ_THEM, clearly_below, count_faults, faults_text
-from mlx_dataprep.findings import plural
+from mlx_dataprep.evaluation.verdict import (
+    MORE_ROWS,
+    READ_THEM,
+    clearly_below,
+    count_faults,
+    faults_text,
+    ignores_prompts,
+)
+from mlx_dataprep.findings import plural, quoted
 
 
 def few_rows_warnings(gain: Gain, rows: int) -> Iterator[str]:
@@ -19,6 +26,11 @@ def few_rows_warnings(gain: Gain, rows: int) -> Iterator[str]:
             f"Only {held}, which shows little: an adapter with no true gain improves all of so few 1 time in "
             f"{2**count}. {MORE_ROWS}"
         )
+
+
+def few_answers_warnings(sheet: AnswerSheet, rows: int) -> Iterator[str]:
+    if 0 < len(sheet.answered) < FEW_ROWS <= rows:
+        yield f"Only {plural(len(sheet.answered), 'answer')} could be judged, which shows little. Raise --samples."
 
 
 def fault_warnings(label: str, sheet: AnswerSheet, base: AnswerSheet | None = None) -> Iterator[str]:
@@ -33,6 +45,10 @@ def task_warnings(adapter: AnswerSheet, base: AnswerSheet) -> Iterator[str]:
     """For an adapter that passes: its loss fell, but are its answers any better?"""
     name = MAIN_METRIC[adapter.task]
     own, groups = adapter.scores[name], adapter.groups
+    missed = [label for label, row in (adapter.confusion or {}).items() if label not in row and sum(row.values()) > 2]
+    if missed:
+        names = ", ".join(map(quoted, missed[:5])) + ", ..." * (len(missed) > 5)
+        yield f"The adapter never gets {plural(len(missed), 'label')} right: {names}. Train on more rows of each."
     if count_groups(groups[~np.isnan(own)]) < FEW_ROWS:
         return
     score, majority = adapter.metrics[name], adapter.labels.majority if adapter.task == "label" else None
@@ -43,7 +59,7 @@ def task_warnings(adapter: AnswerSheet, base: AnswerSheet) -> Iterator[str]:
         )
     elif majority is not None and (score.low or 0) <= majority:
         yield f"The accuracy's interval includes the {majority:.3f} of always giving the commonest label. {MORE_ROWS}"
-    elif majority is None and _ignores_prompts(adapter, name):
+    elif majority is None and ignores_prompts(adapter):
         yield (
             f"By {name}, the answers match other rows' references about as well as their own, so the adapter may "
             f"have learned only their form. {READ_THEM}"
@@ -93,16 +109,3 @@ def answer_notes(sheet: AnswerSheet, wanted: int) -> Iterator[str]:
             f"Calls are not judged in {plural(count, 'answer')}, since not even the reference's call can be parsed "
             "in this template's format."
         )
-
-
-def _ignores_prompts(sheet: AnswerSheet, name: str) -> bool:
-    """Whether the answers score as well against the references of other rows, which mostly differ."""
-    asked = np.flatnonzero(~np.isnan(sheet.scores[name])).tolist()
-    order, prompts = np.random.default_rng(0).permutation(asked), list(sheet.prompts)
-    for own, other in zip(order, np.roll(order, 1), strict=True):
-        prompts[own] = sheet.prompts[other]
-    differing = sum(
-        (prompts[n].expected, prompts[n].calls) != (sheet.prompts[n].expected, sheet.prompts[n].calls) for n in asked
-    )
-    mixed = sheet.run(next(each for each in sheet.scorers if each.name == name), prompts)
-    return differing >= FEW_ROWS and not is_clearly_positive(sheet.scores[name] - mixed, sheet.groups)

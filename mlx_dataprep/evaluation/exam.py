@@ -1,6 +1,6 @@
 """The tokens that every model is measured on, and what it gives on them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -84,10 +84,6 @@ def first_sequences(examples: Iterable[Example], engine: Engine, settings: RowSe
             ids, trained, _ = sequences_of(example, engine, settings)[0]
             found.append(MaskedSequence(ids[: settings.limit], trained[: settings.limit]))
     return [each for each in found if each.trained[1:].any()]
-
-
-def losses_of(tokens: Sequence[Values]) -> Losses:
-    return Losses(np.array([each.sum() for each in tokens], np.float64), np.array(list(map(len, tokens)), np.float64))
 
 
 def _thinned(row: MaskedSequence) -> MaskedSequence:

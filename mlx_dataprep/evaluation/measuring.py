@@ -7,12 +7,14 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlx_dataprep.evaluation.exam import Exam, Losses, Measured, losses_of
+from mlx_dataprep.evaluation.exam import Exam, Losses, Measured
 from mlx_dataprep.evaluation.statistics import Values
-from mlx_dataprep.frozen.sequences import MaskedSequence
+from mlx_dataprep.frozen.sequences import MaskedSequence, Sequences
 from mlx_dataprep.objectives import forward
+from mlx_dataprep.objectives.batch import RowScores
 from mlx_dataprep.objectives.comparison import refusals
 from mlx_dataprep.objectives.lean_loss import trained_positions
+from mlx_dataprep.objectives.objective import Objective
 from mlx_dataprep.objectives.shapes import CheaperSteps
 from mlx_dataprep.preflight.batches import Batching
 from mlx_dataprep.progress import Progress
@@ -33,16 +35,17 @@ def measure(model: Any, exam: Exam, reference: Measured | None, label: str, prog
         _by_token(model, exam, steps.lean, progress) if by_token else _by_row(model, exam, steps, reference, progress)
     )
 
-    def counted(rows: list[MaskedSequence], function: Any) -> list[Any]:
-        results = []
-        for row in rows:
-            results.append(function(model, row, lean=steps.lean))
-            progress.advance(1)
-        return results
-
     progress.count(f"Side effects of {label}", len(exam.probes) + sum(map(len, exam.others.values())))
-    others = {name: losses_of(counted(rows, token_losses)) for name, rows in exam.others.items() if rows}
-    return replace(measured, distributions=counted(exam.probes, _distributions), others=others)
+    others, distributions = {}, []
+    for name, rows in exam.others.items():
+        if rows:
+            batching = Batching(1, exam.settings.limit, steps=CheaperSteps(steps.lean))
+            batcher = Batcher(Sequences.of([row] for row in rows), Objective("sft"), batching)
+            others[name] = _likelihood(batcher.log_probs(model, progress.advance))
+    for row in exam.probes:
+        distributions.append(_distributions(model, row, lean=steps.lean))
+        progress.advance(1)
+    return replace(measured, distributions=distributions, others=others)
 
 
 def token_losses(model: Any, row: MaskedSequence, *, lean: bool = False) -> Values:
@@ -76,12 +79,16 @@ def _by_row(model: Any, exam: Exam, steps: CheaperSteps, reference: Measured | N
     weights = figures["weight"].astype(np.float64)
     return Measured(
         Losses(figures["loss"] * weights, weights),
-        Losses(
-            -scores.log_probs[:, 0].astype(np.float64) * scores.good,
-            scores.counts[:, 0].astype(np.float64) * scores.good,
-        ),
+        _likelihood(scores),
         reward_accuracy=figures.get("reward_accuracy"),
         log_probs=scores.log_probs,
+    )
+
+
+def _likelihood(scores: RowScores) -> Losses:
+    """The plain loss of each row's first sequence, unless that is labelled bad."""
+    return Losses(
+        -scores.log_probs[:, 0].astype(np.float64) * scores.good, scores.counts[:, 0].astype(np.float64) * scores.good
     )
 
 

@@ -14,7 +14,7 @@ from mlx_dataprep.evaluation.grading import AnswerSheet
 from mlx_dataprep.evaluation.numbers import final_number
 from mlx_dataprep.evaluation.results import Gain, Verdict
 from mlx_dataprep.evaluation.scorers import MAIN_METRIC
-from mlx_dataprep.evaluation.statistics import FEW_ROWS, LEVEL, Groups
+from mlx_dataprep.evaluation.statistics import FEW_ROWS, LEVEL, Groups, Values
 from mlx_dataprep.findings import plural
 
 LEAST_GAIN = 0.01  # as a share of the base model's loss
@@ -22,6 +22,7 @@ READ_THEM = "Read them with --report."
 MORE_ROWS = "Hold out more with --test-size, or name them with --data."
 _NEARLY_ALL, _MOST_OTHERS = 0.9, 0.8
 _LEAST_ANSWERS = 3  # fewer cannot show that a model always does something
+_SHUFFLES = 8
 _TRAIN_MORE = "Train for longer, or with a higher --learning-rate."
 _FAULTS = {
     "is empty": ("are empty", "Look at what is trained with 'mlx-dataprep show', or lower --learning-rate."),
@@ -138,6 +139,29 @@ def task_objections(adapter: AnswerSheet, base: AnswerSheet, level: float = LEVE
         yield from _majority_objections(adapter, level)
     elif adapter.mean(name) == 0:
         yield Objection("not-proven", f"The adapter's {name} is 0: it gets nothing right. {_TRAIN_MORE}")
+    elif adapter.task in ("number", "json") and ignores_prompts(adapter):
+        yield Objection(
+            "not-proven",
+            f"The adapter's {name}, {adapter.mean(name):.3f}, could be luck: its answers score about as well against "
+            f"other rows' references. {_TRAIN_MORE} Or hold out more rows.",
+        )
+
+
+def ignores_prompts(sheet: AnswerSheet) -> bool:
+    """Whether the answers do not clearly suit their own references better than other rows', where those vary."""
+    main = next(each for each in sheet.scorers if each.name == MAIN_METRIC[sheet.task])
+    asked, random = np.flatnonzero(~np.isnan(sheet.scores[main.name])), np.random.default_rng(0)
+    references = Counter(repr((sheet.prompts[n].expected, sheet.prompts[n].calls)) for n in asked.tolist())
+    if statistics.count_groups(sheet.groups[asked]) < FEW_ROWS or max(references.values()) >= _NEARLY_ALL * len(asked):
+        return False
+
+    def shuffled() -> Values:
+        order, others = random.permutation(asked), np.arange(len(sheet.prompts))
+        others[order] = np.roll(order, 1)
+        return sheet.run(main, [sheet.prompts[n] for n in others.tolist()])
+
+    by_chance = np.mean([shuffled() for _ in range(_SHUFFLES)], axis=0)
+    return not statistics.is_clearly_positive(sheet.scores[main.name] - by_chance, sheet.groups)
 
 
 def clearly_below(sheet: AnswerSheet, other: AnswerSheet) -> list[str]:

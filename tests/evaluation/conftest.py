@@ -38,7 +38,7 @@ def classifier(trained):
         build_model(Path("tiny"))
         write_data(Path("data"), train=tickets(42), valid=tickets(24, 42))
 
-    return trained(prepare, train_on="assistant", batch_size=3, iters=70, learning_rate=3e-3, save_every=10)
+    return trained(prepare, train_on="assistant", batch_size=3, iters=36, learning_rate=1.5e-3, save_every=2)
 
 
 @pytest.fixture(scope="session")

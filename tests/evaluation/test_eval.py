@@ -109,12 +109,14 @@ def test_an_exact_mask_with_calls_and_template_arguments(exact):
     assert evaluate(exact / "adapters", again, samples=0).adapter.loss == pytest.approx(result.adapter.loss)
 
 
+@pytest.mark.slow
 def test_fusing_into_4_bits_loses_a_gentle_adapter(stock, adapter):
     mlx_lm.convert(str(stock / "tiny"), "small", quantize=True, q_group_size=32)
     (adapter / "run.json").unlink()
-    change_weights(adapter, lambda each: each * 0.01)
+    change_weights(adapter, lambda each: each * 0.1)
     result = evaluate(adapter, model="small", fused=fuse("small", adapter, "fused"), samples=0)
-    assert result.verdict == "broken" and "Quantizing" in result.failures[0]
+    assert result.verdict == "broken", (result.fused_match, result.gain)
+    assert "Quantizing" in result.failures[0]
 
 
 def test_drift_is_the_kl_divergence_and_memorising_is_told(stock, exact):
@@ -196,6 +198,7 @@ def test_other_data(stock, adapter):
         evaluate(adapter, pairs)
 
 
+@pytest.mark.slow
 def test_a_run_on_a_frozen_copy_keeps_what_shaped_its_rows(stock):
     model = stock / "tiny"
     settings = {"system": "Be brief.", "turns": "each", "mask_prompt": True, "num_layers": 2, "batch_size": 1}

@@ -27,13 +27,13 @@ def project(rows, template="plain", **options):
 def test_a_preference_run(trained):
     pairs = [{"prompt": f"{n} amber?", "chosen": "tide reed wren", "rejected": "zinc"} for n in range(24)]
     home = trained(project(pairs), iters=12, learning_rate=1e-3, val_batches=-1)
-    result = evaluate(home / "adapters", samples=0)
+    result = evaluate(home / "adapters", samples=4, max_tokens=8)
+    assert result.adapter.exact_match == 1 and result.base.stop_rate == 0
     assert (result.verdict, result.objective, result.base.loss) == ("better", "dpo", pytest.approx(math.log(2)))
     assert result.adapter.loss < metric(home / "adapters", "val_loss")[-1][1] * 1.01
     accuracy = result.adapter.metrics["reward_accuracy"]
     assert (accuracy.value, result.baselines) == (1, {"longer_answer": 1}) and 0.7 < accuracy.low < 0.8
     assert any("only length" in each for each in result.warnings) and "longer answer" in evaluation_page(result)
-    assert evaluate(home / "adapters", samples=4, max_tokens=8).verdict == "broken"  # it has not learned to stop
 
     swapped = [pair | {"prompt": f"{n}?", "chosen": "zinc", "rejected": pair["chosen"]} for n, pair in enumerate(pairs)]
     assert evaluate(home / "adapters", write_jsonl(Path("swapped.jsonl"), swapped), samples=0).verdict == "worse"
@@ -54,7 +54,7 @@ def test_a_run_with_its_own_template_stops_at_its_turn_end(trained):
 
 def test_a_turn_end_that_is_printed_as_text_is_broken(trained):
     rows = [chat(f"{n}?", "tide") for n in range(16)]
-    settings = {"train_on": "assistant", "allow": ["turn-end-printed"], "iters": 40, "learning_rate": 5e-3}
+    settings = {"train_on": "assistant", "allow": ["turn-end-printed"], "iters": 40, "learning_rate": 2e-3}
     result = evaluate(trained(project(rows, stops=()), **settings) / "adapters", max_tokens=8)
     assert result.samples[0].answers["adapter"].text == result.samples[0].reference
     assert (result.verdict, result.adapter.exact_match) == ("broken", 0) and "--chat-template" in result.failures[0]

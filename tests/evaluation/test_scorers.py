@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 from evaluating import sheet, stored
-from support import TOOLS, calling, chat
+from support import TOOLS, calling, chat, words
 
 from mlx_dataprep.evaluation import cautions, verdict
 from mlx_dataprep.evaluation.calls import Call
@@ -168,9 +168,18 @@ def test_an_adapter_that_learned_only_the_form():
     assert verdict_on("number", references, [f"#### {n + 50}" for n in range(12)]) == "not-proven"
     assert verdict_on("number", references, [f"{n} cats make 7" for n in range(12)]) == "broken"
     rows = [json.dumps({"kind": "order", "id": n}) for n in range(12)]
-    base = sheet("json", rows, ["?"] * 12)
-    assert any(cautions.task_warnings(sheet("json", rows, [each.replace("}", "1}") for each in rows]), base))
-    assert not any(cautions.task_warnings(sheet("json", rows, rows), base))
+    assert verdict_on("json", rows, [each.replace("}", ".5}") for each in rows]) == "not-proven"
+    assert verdict_on("json", rows, rows[:8] + rows[:4]) == "better"
+    texts = [f"Pip says: {words(3, n)}" for n in range(12)]
+    base = sheet("text", texts, ["?"] * 12)
+    assert any(cautions.task_warnings(sheet("text", texts, texts[::-1]), base))
+    assert not any(cautions.task_warnings(sheet("text", texts, texts), base))
+
+
+def test_a_label_that_is_never_right_is_named():
+    references = ["a", "b", "c"] * 8
+    own, base = sheet("label", references, ["a", "b", "a"] * 8), sheet("label", references, ["?"] * 24)
+    assert "right: 'c'." in next(cautions.task_warnings(own, base))
 
 
 def test_a_sample_does_not_fall_in_step_with_alternating_labels():

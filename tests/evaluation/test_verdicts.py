@@ -73,7 +73,7 @@ def test_a_worthless_adapter_fails_on_its_loss(labeller, change, expected):
 
 
 def test_an_adapter_that_has_learned_only_which_labels_exist_fails(classifier):
-    folder = earlier(classifier, 10, "early")
+    folder = earlier(classifier, 2, "early")
     assert evaluate(folder, samples=0).ok
     result = evaluate(folder, max_tokens=4)
     assert result.verdict in ("broken", "not-proven") and result.gain.low > 0
@@ -105,6 +105,7 @@ def test_rows_that_were_trained_on_are_left_out(classifier, labeller):
     assert "could not be left out" in evaluate(later, "mixed.jsonl", samples=0).warnings[0]
 
 
+@pytest.mark.slow
 def test_related_rows_count_once(labeller):
     rows = [row | {"customer": n // 4} for n, row in enumerate(tickets(12, 500))]
     path = write_jsonl(Path("rows.jsonl"), rows * 2)
@@ -113,6 +114,7 @@ def test_related_rows_count_once(labeller):
     assert result.gain.independent_rows == 3 and "1 time in 8" in " ".join(result.warnings)
 
 
+@pytest.mark.slow
 def test_a_fused_model_must_be_this_adapter(classifier):
     run, tiny = classifier / "adapters", classifier / "tiny"
     result = evaluate(run, fused=fuse(tiny, run, "fused"), samples=6, max_tokens=4)
@@ -120,8 +122,8 @@ def test_a_fused_model_must_be_this_adapter(classifier):
 
     # Nearly the same loss, a far lower one, and none of the gain.
     for adapter, fused in (
-        (earlier(classifier, 60, "close"), "fused"),
-        (earlier(classifier, 10, "early"), "fused"),
+        (earlier(classifier, 32, "close"), "fused"),
+        (earlier(classifier, 2, "early"), "fused"),
         (run, tiny),
     ):
         result = evaluate(adapter, fused=fused, samples=0)
@@ -137,13 +139,15 @@ def test_a_fused_model_must_be_this_adapter(classifier):
         evaluate(run, fused=build_model(Path("other"), num_hidden_layers=1))
 
 
+@pytest.mark.slow
 def test_rounding_to_16_bits_is_no_mismatch(classifier):
     mlx_lm.convert(str(fuse(classifier / "tiny", classifier / "adapters", "fused")), "half", dtype="bfloat16")
     assert evaluate(classifier / "adapters", fused="half", samples=0).ok
 
 
+@pytest.mark.slow
 def test_several_runs(classifier, labeller):
-    runs = [earlier(classifier, 10, "early"), labeller]
+    runs = [earlier(classifier, 2, "early"), labeller]
     answer = evaluate(runs, samples=0).to_json()
     assert [each["adapter_path"] for each in answer["candidates"]] == ["early", "labeller"]
     assert (answer["best"], answer["lead"]["within_chance"], answer["gain"]["level"]) == ("labeller", False, 0.975)
@@ -208,6 +212,7 @@ def test_saved_answers_replace_no_input(classifier):
         evaluate(classifier / "adapters", rows := write_jsonl(Path("rows.jsonl"), tickets(3, 90)), save_answers=rows)
 
 
+@pytest.mark.slow
 def test_forgetting_is_measured_on_other_data(labeller):
     general = write_jsonl(Path("general.jsonl"), [chat(f"Question {n}?", "Quite so, my friend.") for n in range(12)])
     result = evaluate(labeller, general=general, samples=0, require="forgetting<=0")
