@@ -27,7 +27,8 @@ WELL_KEPT = 0.9
 _LEAST_KEPT = 0.5
 _QUANTIZED_SHARE = 0.3  # of the adapter's effect, which rounding the tuned weights may add to the gap
 _MOST_LOSS_ADDED = 0.5  # beyond half of the gain; rounding that costs more has broken the model
-_SAME_BASE, _OTHER_BASE = 0.25, 1.0  # how far two unquantized copies of a model usually are, and at most
+_NEAR = 0.25  # two runtimes with the same unquantized weights are usually nearer than this
+_FAR = 1.0  # probabilities that are this far apart differ nearly threefold
 _SURE = np.log(0.8)
 
 
@@ -193,7 +194,7 @@ def _allowed_gap(found: Agreement, precision: Precision, *, is_exact: bool) -> f
 def _weights_mismatch(found: Agreement, allowed: float, precision: Precision, *, is_exact: bool) -> Mismatch | None:
     cause: Cause = "too-coarse" if precision.is_quantized else "wrong-weights"
     at = f"At {precision.name}"
-    if is_exact and found.rounding > _OTHER_BASE:
+    if is_exact and found.rounding > _FAR:
         return Mismatch("another-base", _base_gap(found))
     if found.has_effect:
         if found.change < 1e-6:
@@ -203,6 +204,9 @@ def _weights_mismatch(found: Agreement, allowed: float, precision: Precision, *,
             is_lost = found.kept < _LEAST_KEPT and not precision.is_quantized
             message = f"{at} it shows {max(found.kept, 0):.0%} of the adapter's effect."
             return Mismatch("lost-adapter" if is_lost else cause, message)
+    if precision.is_quantized and found.gap > _FAR and found.kept < WELL_KEPT:
+        harm = f"{found.gap:.3f} from the adapter's, and it keeps {max(found.kept, 0):.0%} of its effect"
+        return Mismatch(cause, f"{at} its log-probabilities are {harm}.")
     if found.gap > allowed:
         gaps = f"{found.gap:.3f} from the adapter's, and rounding explains {allowed:.3f}"
         return Mismatch(cause, f"{at} its log-probabilities are {gaps}.")
@@ -213,7 +217,7 @@ def _weights_mismatch(found: Agreement, allowed: float, precision: Precision, *,
 
 
 def _doubts(found: Agreement, precision: Precision, *, is_exact: bool) -> Iterator[str]:
-    if is_exact and found.rounding > _SAME_BASE:
+    if is_exact and found.rounding > _NEAR:
         yield f"{_base_gap(found)} The runtimes compute this model differently, so measure it where it will run."
     if not found.has_effect or found.kept - 2 * found.kept_error < _LEAST_KEPT / 2:
         yield "On these rows the adapter changes the model no more than rounding does, so losing it would not show."

@@ -12,7 +12,8 @@ from mlx_dataprep.commands.ship import ship
 from mlx_dataprep.errors import ModelError
 from mlx_dataprep.model.files import ModelFiles
 from mlx_dataprep.progress import SILENT
-from mlx_dataprep.shipping import readback
+from mlx_dataprep.shipping import proof, readback
+from mlx_dataprep.shipping.agreement import Agreement
 from mlx_dataprep.shipping.checkpoint import Checkpoint
 from mlx_dataprep.shipping.readings import Position, ProofRow
 from mlx_dataprep.shipping.writers import writer_for
@@ -98,6 +99,23 @@ def test_a_wrong_export_fails(original, adapter, monkeypatch, format, spoil, cau
 def test_too_few_bits_lose_a_gentle_adapter(gentle):
     result = ship(gentle, format="mlx", bits=4)
     assert causes(result) == ["too-coarse"] and "--bits" in result.failures[0].hint
+
+
+@pytest.mark.parametrize(
+    ("gap", "rounding", "kept", "loss", "cause"),
+    [
+        (0.32, 0.48, 0.97, 1.75, None),
+        (1.19, 1.19, 0.84, 1.98, "too-coarse"),
+        (3.0, 4.0, 1.0, 6.0, "too-coarse"),
+    ],
+    ids=["SmolLM2 at Q4_K_M", "SmolLM2 at Q2_K", "a base that rounding has broken"],
+)
+def test_the_bases_own_rounding_excuses_only_so_much(gap, rounding, kept, loss, cause):
+    found = Agreement(30, gap, 3.86, rounding, 3.0, kept, 0.02, {"base": 6.83, "adapter": 1.72, "shipped": loss})
+    precision = proof.Precision("Q", 4, is_quantized=True)
+    allowed = proof._allowed_gap(found, precision, is_exact=False)
+    fault = proof._weights_mismatch(found, allowed, precision, is_exact=False)
+    assert (fault and fault.cause) == cause
 
 
 @pytest.mark.parametrize(("part", "size"), [("q_proj", 0.3), ("layernorm", 0.02)])
