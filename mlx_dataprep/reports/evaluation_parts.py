@@ -104,7 +104,7 @@ def side_lines(result: Evaluation) -> list[tuple[str, str]]:
         losses = (
             f"{known.training_loss:.3f} on {plural(known.rows, 'training row')}, {known.held_out_loss:.3f} held out"
         )
-        lines.append(("Recall", f"Loss {losses}; AUC of telling them apart {known.auc:.2f}"))
+        lines.append(("Training", f"Loss {losses}; AUC of telling them apart {known.auc:.2f}"))
     return lines
 
 
