@@ -16,7 +16,7 @@ from mlx_dataprep.evaluation.assessment import Assessment
 from mlx_dataprep.evaluation.endpoint import Endpoint
 from mlx_dataprep.evaluation.exam import Exam, Measured, first_sequences
 from mlx_dataprep.evaluation.fused import FusedCheck, another_model
-from mlx_dataprep.evaluation.generation import Written, generate
+from mlx_dataprep.evaluation.generation import Continuation, generate
 from mlx_dataprep.evaluation.grading import AnswerSheet
 from mlx_dataprep.evaluation.held_out import spread
 from mlx_dataprep.evaluation.measuring import measure
@@ -44,7 +44,7 @@ class _Weights(NamedTuple):
 
 class _Outcome(NamedTuple):
     measured: Measured
-    written: dict[str, list[Written]]
+    written: dict[str, list[Continuation]]
 
 
 @dataclass(frozen=True)

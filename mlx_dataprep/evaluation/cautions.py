@@ -7,7 +7,7 @@ import numpy as np
 from mlx_dataprep.evaluation.grading import AnswerSheet
 from mlx_dataprep.evaluation.results import Gain
 from mlx_dataprep.evaluation.scorers import MAIN_METRIC
-from mlx_dataprep.evaluation.statistics import FEW_ROWS, Estimate, count_groups, is_clearly_positive
+from mlx_dataprep.evaluation.statistics import FEW_ROWS, Interval, count_groups, is_clearly_positive
 from mlx_dataprep.evaluation.verdict import (
     MORE_ROWS,
     READ_THEM,
@@ -83,7 +83,7 @@ def other_model_warnings(sheets: Mapping[str, AnswerSheet]) -> Iterator[str]:
             )
 
 
-def length_warnings(accuracy: Estimate, longer_wins: float) -> Iterator[str]:
+def length_warnings(accuracy: Interval, longer_wins: float) -> Iterator[str]:
     rule, share = ("longer", longer_wins) if longer_wins >= 0.5 else ("shorter", 1 - longer_wins)
     if share > 0.5 and (accuracy.value or 0) <= share:
         yield (

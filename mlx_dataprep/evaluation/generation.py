@@ -18,7 +18,7 @@ _CACHE_COPIES = 3  # a batch's cache is copied when a row joins or leaves it
 _MOST_DIFFERENT = 0.15  # the probability that 16-bit rounding may move between the tokens of one step
 
 
-class Written(NamedTuple):
+class Continuation(NamedTuple):
     ids: list[int]  # without the stop token
     stopped: bool
 
@@ -36,7 +36,7 @@ def generate(
     max_tokens: int,
     room_bytes: int | None = None,
     progress: Progress = SILENT,
-) -> list[Written]:
+) -> list[Continuation]:
     """Answer each prompt. `room_bytes` is the memory that is free beside the model."""
     size = batch_size(model, prompts, max_tokens, room_bytes)
     written: list[list[int]] = [[] for _ in prompts]
@@ -46,7 +46,7 @@ def generate(
         written[step.prompt].append(step.token)
         if step.token in stops or len(written[step.prompt]) == max_tokens:
             progress.advance(1)
-    return [Written(ids[:-1], True) if ids[-1] in stops else Written(ids, False) for ids in written]
+    return [Continuation(ids[:-1], True) if ids[-1] in stops else Continuation(ids, False) for ids in written]
 
 
 def batch_size(model: Any, prompts: Sequence[list[int]], max_tokens: int, room_bytes: int | None) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 from mlx_dataprep.evaluation.answers import StoredAnswer
 from mlx_dataprep.evaluation.samples import Prompt
 from mlx_dataprep.evaluation.scorers import Scorer, scorers_of
-from mlx_dataprep.evaluation.statistics import Estimate, Groups, Values, mean_estimate, resampled_share, share_estimate
+from mlx_dataprep.evaluation.statistics import Groups, Interval, Values, mean_estimate, resampled_share, share_estimate
 from mlx_dataprep.evaluation.tasks import Task
 from mlx_dataprep.rules.answer_labels import label_of
 
@@ -54,7 +54,7 @@ class AnswerSheet:
         return _mean(self.scores[name])
 
     @cached_property
-    def metrics(self) -> dict[str, Estimate]:
+    def metrics(self) -> dict[str, Interval]:
         if not self.answered:
             return {}
         metrics = [(each.name, estimate_of(self.scores[each.name], self.groups)) for each in self.scorers]
@@ -77,7 +77,7 @@ class AnswerSheet:
             row[key] = row.get(key, 0) + count
         return matrix
 
-    def _macro_f1(self) -> Estimate:
+    def _macro_f1(self) -> Interval:
         """The mean F1 of the labels that the references have."""
         references, answers, size = self.labels.references, self.labels.answers, len(self.labels.names)
 
@@ -86,7 +86,7 @@ class AnswerSheet:
             right = np.bincount(references, weights * (references == answers), size)
             return float((2 * right[due > 0] / (due + given)[due > 0]).mean())
 
-        return resampled_share(weighted, self.labels.groups) if len(references) else Estimate()
+        return resampled_share(weighted, self.labels.groups) if len(references) else Interval()
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class LabelCodes:
         return float(np.bincount(self.references).max() / len(self.references)) if len(self.references) else None
 
 
-def estimate_of(scores: Values, groups: Groups) -> Estimate:
+def estimate_of(scores: Values, groups: Groups) -> Interval:
     """The mean of the scores that are not NaN. Those that are only ever right, half right or wrong are a share."""
     known = ~np.isnan(scores)
     if known.any() and np.isin(scores[known], (0, 0.5, 1)).all():

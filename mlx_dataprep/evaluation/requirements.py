@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from mlx_dataprep.errors import UsageError, did_you_mean
 from mlx_dataprep.evaluation.results import MODELS, Evaluation
 from mlx_dataprep.evaluation.scorers import scorers_of
-from mlx_dataprep.evaluation.statistics import Estimate
+from mlx_dataprep.evaluation.statistics import Interval
 from mlx_dataprep.evaluation.verdict import Objection
 
 _SIGNS = {">=": operator.ge, "<=": operator.le, "==": operator.eq, "=": operator.eq, ">": operator.gt, "<": operator.lt}
@@ -67,11 +67,11 @@ class Requirement:
             elif not _SIGNS[self.sign](round(value, 12), round(self.limit, 12)):
                 yield Objection("not-proven", f"{whose}: it is {value:.4g}. Train further, or require less.")
 
-    def _figure(self, result: Evaluation, model: str) -> Estimate:
+    def _figure(self, result: Evaluation, model: str) -> Interval:
         scores, effects, gain = result.scores[model], result.side_effects, result.gain
         figures = {name.lower(): each for name, each in scores.metrics.items()} | {
-            "gain": Estimate(gain.value, gain.low, gain.high),
-            "drift": Estimate(effects.drift),
-            "forgetting": effects.forgetting.rise if effects.forgetting else Estimate(),
+            "gain": Interval(gain.value, gain.low, gain.high),
+            "drift": Interval(effects.drift),
+            "forgetting": effects.forgetting.rise if effects.forgetting else Interval(),
         }
-        return figures.get(self.name) or Estimate(getattr(scores, self.name, None))
+        return figures.get(self.name) or Interval(getattr(scores, self.name, None))

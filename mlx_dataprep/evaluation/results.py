@@ -6,7 +6,7 @@ from typing import Literal
 from mlx_dataprep.display import Displayed
 from mlx_dataprep.evaluation.answers import StoredAnswer
 from mlx_dataprep.evaluation.grading import Confusion
-from mlx_dataprep.evaluation.statistics import Estimate
+from mlx_dataprep.evaluation.statistics import Interval
 from mlx_dataprep.evaluation.tasks import Task
 from mlx_dataprep.records import Json, Message
 
@@ -41,7 +41,7 @@ class ModelScores:
     right_tool: float | None = None
     valid_calls: float | None = None
     answers: int = 0
-    metrics: dict[str, Estimate] = field(default_factory=dict)
+    metrics: dict[str, Interval] = field(default_factory=dict)
     confusion: Confusion | None = None
 
 
@@ -52,7 +52,7 @@ class Forgetting:
     source: str
     base: float
     adapter: float
-    rise: Estimate  # as a share of `base`
+    rise: Interval  # as a share of `base`
     tolerance: float
 
 
@@ -84,7 +84,7 @@ class Lead:
 
     over: str
     metric: str
-    difference: Estimate
+    difference: Interval
     within_chance: bool
 
 

@@ -20,7 +20,7 @@ _CELLS = 2**20  # random numbers in memory at one time
 
 
 @dataclass(frozen=True)
-class Estimate:
+class Interval:
     """A figure with its 95% interval. All three are None where nothing could be judged."""
 
     value: float | None = None
@@ -33,7 +33,7 @@ def count_groups(groups: Groups) -> int:
     return len(np.unique(groups))
 
 
-def mean_estimate(totals: Values, weights: Values, groups: Groups, level: float = LEVEL) -> Estimate:
+def mean_estimate(totals: Values, weights: Values, groups: Groups, level: float = LEVEL) -> Interval:
     """The weighted mean `sum(totals) / sum(weights)`. For a paired comparison, `totals` are the differences.
 
     The interval is the wider, on each side, of Student's and of the studentized bootstrap, which follows skewed data.
@@ -41,25 +41,25 @@ def mean_estimate(totals: Values, weights: Values, groups: Groups, level: float 
     """
     used = weights > 0
     if not used.any() or not np.isfinite(totals[used]).all():
-        return Estimate()
+        return Interval()
     sums, sizes = _by_group(totals[used], groups[used]), _by_group(weights[used], groups[used])
     value, low, high = float(sums.sum() / sizes.sum()), float((sums / sizes).min()), float((sums / sizes).max())
     if len(sums) >= FEW_ROWS and (error := float(_standard_error(sums, sizes))):
         below, above = _critical_values(sums, sizes, level)
         low, high = max(low, value - below * error), min(high, value + above * error)
-    return Estimate(value, min(low, value), max(high, value), int(used.sum()))
+    return Interval(value, min(low, value), max(high, value), int(used.sum()))
 
 
-def share_estimate(share: float, groups: Groups) -> Estimate:
+def share_estimate(share: float, groups: Groups) -> Interval:
     """A share of the rows, with Wilson's interval."""
     sizes = _by_group(np.ones(len(groups)), groups)
     count, z = float(sizes.sum() ** 2 / (sizes**2).sum()), _z(LEVEL)
     centre = (share + z * z / (2 * count)) / (1 + z * z / count)
     half = z * math.sqrt(share * (1 - share) / count + (z / (2 * count)) ** 2) / (1 + z * z / count)
-    return Estimate(share, min(max(centre - half, 0), share), max(min(centre + half, 1), share), len(groups))
+    return Interval(share, min(max(centre - half, 0), share), max(min(centre + half, 1), share), len(groups))
 
 
-def resampled_share(share_of: Callable[[Values], float], groups: Groups) -> Estimate:
+def resampled_share(share_of: Callable[[Values], float], groups: Groups) -> Interval:
     """A figure from 0 to 1 that is no mean, given as a function of the rows' weights.
 
     Its bootstrap interval is widened to Wilson's, since a few rows that are all right resample to all right.
@@ -72,7 +72,7 @@ def resampled_share(share_of: Callable[[Values], float], groups: Groups) -> Esti
         for picks in block
     ]
     low, high = np.quantile(drawn, [(1 - LEVEL) / 2, (1 + LEVEL) / 2]).tolist()
-    return Estimate(plain.value, min(low, plain.low or 0), max(high, plain.high or 0), plain.rows)
+    return Interval(plain.value, min(low, plain.low or 0), max(high, plain.high or 0), plain.rows)
 
 
 def is_clearly_positive(differences: Values, groups: Groups, level: float = LEVEL) -> bool:
@@ -97,7 +97,7 @@ def agree_beyond_chance(references: Groups, answers: Groups, groups: Groups, lev
     return (reached + 1) / (_DRAWS + 1) <= 1 - level
 
 
-def rows_to_settle(estimate: Estimate, distance: float) -> int:
+def rows_to_settle(estimate: Interval, distance: float) -> int:
     """About how many rows would, four times in five, tell the estimate from a value `distance` away."""
     half = ((estimate.high or 0) - (estimate.low or 0)) / 2
     rows = max(2 * estimate.rows * (half / max(distance, half / 100, 1e-12)) ** 2, 1.5 * estimate.rows, 2 * FEW_ROWS)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlx_dataprep.evaluation.results import Evaluation
-from mlx_dataprep.evaluation.statistics import Estimate
+from mlx_dataprep.evaluation.statistics import Interval
 from mlx_dataprep.findings import place
 from mlx_dataprep.records import Message
 from mlx_dataprep.reports import evaluation_parts as parts
@@ -62,13 +62,13 @@ def write_page(result: Evaluation, path: Path) -> None:
 
 def _plots(result: Evaluation) -> Iterator[IntervalPlot]:
     runs = {each.adapter_path: each for each in result.candidates} or {"adapter": result}
-    gains = {name: Estimate(each.gain.value, each.gain.low, each.gain.high) for name, each in runs.items()}
+    gains = {name: Interval(each.gain.value, each.gain.low, each.gain.high) for name, each in runs.items()}
     yield _plot("Fall in loss", gains, (0, "no gain"), 0)
     if name := parts.main_metric(result):
-        models = {model: each.metrics.get(name, Estimate()) for model, each in result.scores.items()}
+        models = {model: each.metrics.get(name, Interval()) for model, each in result.scores.items()}
         if result.candidates:
             models = {"base": models["base"]} | {
-                path: each.adapter.metrics.get(name, Estimate()) for path, each in runs.items()
+                path: each.adapter.metrics.get(name, Interval()) for path, each in runs.items()
             }
         baseline = next(
             ((share, parts.BASELINES[rule].lower()) for rule, share in reversed(result.baselines.items())), None
@@ -76,7 +76,7 @@ def _plots(result: Evaluation) -> Iterator[IntervalPlot]:
         yield _plot(name, models, baseline, 1)
 
 
-def _plot(title: str, estimates: dict[str, Estimate], mark: tuple[float, str] | None, end: float) -> IntervalPlot:
+def _plot(title: str, estimates: dict[str, Interval], mark: tuple[float, str] | None, end: float) -> IntervalPlot:
     """The scale covers 0, `end` and every interval."""
     known = {name: each for name, each in estimates.items() if each.value is not None}
     edges = [0, end, *(edge or 0 for each in known.values() for edge in (each.low, each.high))]

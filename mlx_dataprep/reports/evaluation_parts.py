@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from mlx_dataprep.evaluation.grading import Confusion
 from mlx_dataprep.evaluation.results import Evaluation, ModelScores, Sample
 from mlx_dataprep.evaluation.scorers import MAIN_METRIC
-from mlx_dataprep.evaluation.statistics import Estimate
+from mlx_dataprep.evaluation.statistics import Interval
 from mlx_dataprep.findings import place, plural
 
 Grid = list[list[str]]
@@ -43,7 +43,7 @@ def verdict_line(result: Evaluation) -> str:
 
 def main_metric(result: Evaluation) -> str | None:
     names = ("reward_accuracy", MAIN_METRIC[result.task])
-    return next((name for name in names if result.adapter.metrics.get(name, Estimate()).value is not None), None)
+    return next((name for name in names if result.adapter.metrics.get(name, Interval()).value is not None), None)
 
 
 def context(result: Evaluation) -> list[tuple[str, str]]:
@@ -112,7 +112,7 @@ def candidate_grid(result: Evaluation) -> Grid:
     name = main_metric(result)
     grid = [["Run", "verdict", "loss", "gain", *([name] if name else [])]]
     for each in result.candidates:
-        gain = estimate_text(Estimate(each.gain.value, each.gain.low, each.gain.high))
+        gain = estimate_text(Interval(each.gain.value, each.gain.low, each.gain.high))
         metric = [estimate_text(each.adapter.metrics.get(name))] if name else []
         grid.append([each.adapter_path, each.verdict, figure(each.adapter.loss), gain, *metric])
     return grid
@@ -202,7 +202,7 @@ def figure(value: float | None, missing: str = "-") -> str:
     return missing if value is None else f"{value:.3f}"
 
 
-def estimate_text(estimate: Estimate | None) -> str:
+def estimate_text(estimate: Interval | None) -> str:
     if estimate is None or estimate.value is None:
         return "-"
     return f"{estimate.value:.3f} ({estimate.low:.2f} to {estimate.high:.2f})"
