@@ -5,6 +5,7 @@ full length are looked up by hash at every fourth byte, which is several times f
 The anchors of short texts get the automaton.
 """
 
+import html
 import json
 import re
 import string
@@ -20,6 +21,7 @@ import numpy as np
 from ahocorasick_rs import BytesAhoCorasick
 from numpy.typing import NDArray
 
+_ENTITY = re.compile(r"&#?\w{2,8};")
 _OTHER_SIGNS = re.compile(r"[^\x00-\x7f\w]+")
 _WINDOW, _STRIDE = 16, 4
 _ANCHOR_BYTES, _ANCHOR_CHOICES = _WINDOW + _STRIDE - 1, 4
@@ -32,6 +34,8 @@ _LOWER = bytes(range(256)).lower()
 
 
 def folded(text: str) -> str:
+    if "&" in text:
+        text = _ENTITY.sub(lambda found: html.unescape(found[0]), text)
     return unicodedata.normalize("NFKC", text).casefold()
 
 
@@ -99,6 +103,6 @@ def _skeleton(line: bytes) -> bytes:
             line = msgspec.json.encode(msgspec.json.decode(line))
         except msgspec.DecodeError:  # a NaN that --allow lets through
             line = json.dumps(json.loads(line), ensure_ascii=False).encode(errors="replace")
-    if not line.isascii():
+    if b"&" in line or not line.isascii():
         line = _OTHER_SIGNS.sub("", folded(line.decode())).encode()
     return line.translate(_LOWER, _NOT_IN_SKELETON)

@@ -142,6 +142,7 @@ def run_check(
             sources=summary.source_shares(table, selection.splits.get("train", np.empty(0, int)), bool(model)),
             notes=[
                 *request.notes,
+                *demands.notes,
                 *run.notes,
                 *map(policy.redact, _notes(inputs, changes)),
                 *summary.dominance_notes(table, selection),

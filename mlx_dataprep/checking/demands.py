@@ -12,6 +12,7 @@ from mlx_dataprep.checking.hash_index import Rows
 from mlx_dataprep.checking.inputs import ResolvedData
 from mlx_dataprep.checking.row_table import RowTable
 from mlx_dataprep.checking.workers import Pool
+from mlx_dataprep.findings import plural
 from mlx_dataprep.formats.native import Features, prompt_length
 from mlx_dataprep.records import PAIRED, Example, Json, Kind
 from mlx_dataprep.rules.answer_schema import AnswerSchema
@@ -29,6 +30,7 @@ class Demands:
         options = resolved.settings.options
         self._progress = resolved.progress
         self.record: Json = dict(resolved.earlier.get("demands") or {})
+        self.notes: list[str] = []
         self.schema: AnswerSchema | None = None
         self._excluded: excluded_prompts.ExcludedPrompts | None = None
         self._unfit, self._overlaps = _Memory(), _Memory()
@@ -43,6 +45,7 @@ class Demands:
 
             prompts, files = read_prompts(paths, resolved.settings, resolved.progress)
             self._excluded = ExcludedPrompts(prompts)
+            self.notes.append(f"--exclude has read {plural(len(prompts), 'row')} of {', '.join(paths)}.")
             known = {each.get("sha256") for each in self.record.get("exclude", ())}
             new = [{"name": Path(each.name).name, "sha256": each.sha256} for each in files if each.sha256 not in known]
             self.record["exclude"] = [*self.record.get("exclude", ()), *new]

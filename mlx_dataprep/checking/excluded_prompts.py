@@ -16,12 +16,14 @@ from mlx_dataprep.checking.excluded_sources import SourcePrompt
 from mlx_dataprep.checking.hash_index import Rows
 from mlx_dataprep.checking.row_table import RowTable
 from mlx_dataprep.checking.workers import Pool
+from mlx_dataprep.checking.written_prompts import bare, prompts_in
 from mlx_dataprep.formats.native import Features, to_example
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.records import Example, Kind
 from mlx_dataprep.rules.inputs import texts_of
 
 _WORD = re.compile(r"[a-z0-9]+|[^\W_]|(?<=[\d)\s])[-+*/^=<>](?=\s*[\d(])")
+_THOUSANDS = re.compile(r",(?<=\d,)(?=\d{3}\b)")
 _SENTENCE_END = re.compile(r"(?<=[.?!:])\s+|(?<=[\n。？：])")
 _QUESTION_START = re.compile(r"[\n:：]")
 _WIDE = re.compile("[\u2e80-\uffff]")
@@ -33,7 +35,7 @@ _SHARED = 0.2  # a sentence that opens or closes this share of the prompts is th
 
 def _words(text: str) -> str:
     """With a space at both ends, so that one is found in another only as whole words."""
-    return f" {' '.join(_WORD.findall(folded(text)))} "
+    return f" {' '.join(_WORD.findall(_THOUSANDS.sub('', folded(text))))} "
 
 
 def _letters(words: str) -> int:
@@ -90,12 +92,18 @@ def _wanted(prompts: list[SourcePrompt]) -> dict[str, str]:
     # Of several user messages, the rarest and longest says most. The others may be greetings or worked examples.
     uses = Counter(text for prompt in prompts for text in prompt.texts)
     places: dict[str, str] = {}
+    lines: list[tuple[str, str]] = []
     for prompt in prompts:
-        places.setdefault(max(prompt.texts, key=lambda text: (uses[text] == 1, len(text))), prompt.place)
+        text = max(prompt.texts, key=lambda text: (uses[text] == 1, len(text)))
+        text, own_lines = prompts_in(text) if prompt.is_plain else (text, [])
+        if bare(text) not in places:
+            places[bare(text)] = prompt.place
+            lines += [(_words(line), prompt.place) for line in own_lines]
     sentences = {text: [each.strip() for each in _SENTENCE_END.split(text) if each.strip()] for text in places}
     counts = Counter(each for own in sentences.values() for each in set(own))
     shared = {each for each, count in counts.items() if count >= max(_SHARED * len(places), 2)}
-    wanted: dict[str, str] = {}
+    line_counts = Counter(words for words, _ in lines)
+    wanted = {words: place for words, place in lines if line_counts[words] == 1 and _letters(words) >= _LEAST_LETTERS}
     for text, place in places.items():
         own = [number for number, each in enumerate(sentences[text]) if each not in shared]
         core = _words(" ".join(sentences[text][own[0] : own[-1] + 1])) if own else ""

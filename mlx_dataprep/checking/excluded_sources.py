@@ -26,6 +26,7 @@ _PROMPT_FIELDS = ("question", "problem", "prompt", "instruction", "query", "inpu
 class SourcePrompt(NamedTuple):
     place: str
     texts: list[str]  # the user's messages, or a text row's text
+    is_plain: bool = False  # a text that may hold more than a prompt
 
 
 def read_prompts(
@@ -70,7 +71,7 @@ def _whole_rows(intake: Intake) -> list[SourcePrompt] | None:
         example = to_example(row.row, row.kind, Features())
         if not (texts := [example.text] if example.segments else _user_texts(example.messages)):
             return None
-        found.append(SourcePrompt(place(row.file, row.line), texts))
+        found.append(SourcePrompt(place(row.file, row.line), texts, bool(example.segments)))
     return found
 
 
@@ -84,7 +85,8 @@ def _prompts_alone(source: Source) -> Iterator[SourcePrompt]:
                 f"--exclude finds no prompt in {place(row.file, row.line)}. Name its column question or prompt, or"
                 " convert the file first with 'mlx-dataprep convert' and --map."
             )
-        yield SourcePrompt(place(row.file, row.line), texts)
+        is_plain = not isinstance(row.value, dict) or texts == [row.value.get("text")]
+        yield SourcePrompt(place(row.file, row.line), texts, is_plain)
 
 
 def _prompt_of(row: Any) -> list[str]:

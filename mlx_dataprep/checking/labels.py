@@ -7,7 +7,7 @@ import numpy as np
 
 from mlx_dataprep.checking.hash_index import Rows
 from mlx_dataprep.records import Example
-from mlx_dataprep.rules.answer_labels import MOST_LABELS, are_labels, could_be_label, label_stem
+from mlx_dataprep.rules.answer_labels import MOST_LABELS, are_labels, could_be_label, label_stem, typos
 from mlx_dataprep.rules.answers import visible_answer
 from mlx_dataprep.rules.dataset import Dataset, Labels
 
@@ -32,17 +32,22 @@ def find_labels(data: Dataset, redact: Callable[[str], str]) -> Labels | None:
     if not are_labels(counts, expected=data.settings.options.stratify):
         return None
     ranked = sorted(filter(None, counts), key=lambda text: (counts[text], text.strip() == text, text), reverse=True)
-    usual = {label_stem(text): text for text in reversed(ranked)}
+    totals: Counter[str] = Counter()
+    for text in ranked:
+        totals[label_stem(text)] += counts[text]
+    meant = typos(totals)
+    usual = {stem: text for text in reversed(ranked) if (stem := label_stem(text)) not in meant}
     stems = {stem: number for number, stem in enumerate(sorted(usual))}
+    numbers = stems | {typo: stems[stem] for typo, stem in meant.items()}
     spellings = {text: number for number, text in enumerate(dict.fromkeys([*map(usual.__getitem__, stems), *ranked]))}
 
-    def column(numbers: list[int]) -> Rows:
+    def column(values: list[int]) -> Rows:
         found = np.full(len(answers), -1, np.int16)
-        found[rows] = np.array(numbers)[answer_of]
+        found[rows] = np.array(values)[answer_of]
         return found
 
     spelling_of = column([spellings.get(text, -1) for text in texts])
-    return Labels(list(spellings), len(stems), spelling_of, column([stems.get(label_stem(t), -1) for t in texts]))
+    return Labels(list(spellings), len(stems), spelling_of, column([numbers.get(label_stem(t), -1) for t in texts]))
 
 
 def _label_in(example: Example) -> str:

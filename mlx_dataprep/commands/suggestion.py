@@ -43,6 +43,7 @@ class _Search:
         if any(map(_needs_the_user, self._now.errors)):
             raise UsersChoice
         self._now = convert(self._now, self._runner)
+        self._read_as_asked()
         self._fix()
         if "mixed-formats" in self._now.checked.report.errors.keys() - self._failed.report.errors.keys():
             self._now = convert(self._now, self._runner)  # a fix has made chats of some prompt and completion rows
@@ -53,6 +54,15 @@ class _Search:
         self._drop()
         self._settle_the_run()
         return self._now
+
+    def _read_as_asked(self) -> None:
+        """Rows can be sound as they are read, while a setting needs another reading, as --stratify needs labels."""
+        now = self._now
+        remedies = (safe_remedy(fault) for fault in now.errors if fault.rule == "invalid-setting")
+        if (remedy := next((each for each in remedies if each and "type" in each.changes), None)) and not now.is_pipe:
+            self._now = self._try(now, **now.changes_for(remedy))
+            if self._now.count("unused-field"):
+                raise UsersChoice
 
     def _fix(self) -> None:
         """Turn on every safe fix that the user left open, since one fix can uncover the need for another."""

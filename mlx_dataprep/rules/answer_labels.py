@@ -10,6 +10,8 @@ MOST_LABELS = 1000
 _LONGEST, _MOST_WORDS = 80, 8
 _LABEL_SHARE, _REPEATED_SHARE = 0.95, 0.8
 _FEW_LABELS, _MOST_GRADES = 20, 11
+_MOST_TYPOS, _TYPO_RATIO = 3, 10
+_LONG_WORD = re.compile(r"[a-z]{5,}")
 _NUMBER = re.compile(r"[-+$€£]?[\d.,]+%?")
 _WRAPPING = re.compile(r"""^["'`*“‘]+|["'`*”’.!。]+$""")
 _SEPARATOR = re.compile(r"(?<=[^\W\d])[\s_-]+(?=[^\W\d])")
@@ -24,6 +26,25 @@ def label_stem(answer: str) -> str:
     """What the variants of a label share, such as `Late_fee` and `late fee.`"""
     label = label_of(answer)
     return _SEPARATOR.sub(" ", _WRAPPING.sub("", label)) or label
+
+
+def typos(counts: Mapping[str, int]) -> dict[str, str]:
+    """The rare stems that are one slip of a key away from a common one, each with that one."""
+
+    def shortened(stem: str) -> set[str]:
+        # A digit or a lone letter tells labels apart, as in `tier 2` and `plan b`.
+        letters = (at for word in _LONG_WORD.finditer(stem) for at in range(*word.span()))
+        return {stem, *(stem[:at] + stem[at + 1 :] for at in letters)}
+
+    commonest = {
+        form: stem for stem in sorted(counts, key=lambda each: (counts[each], each)) for form in shortened(stem)
+    }
+    found = {}
+    for stem in (stem for stem, count in counts.items() if count <= _MOST_TYPOS):
+        meant = max((commonest[form] for form in shortened(stem)), key=lambda each: (counts[each], each))
+        if counts[meant] >= _TYPO_RATIO * counts[stem]:
+            found[stem] = meant
+    return found
 
 
 def could_be_label(answer: str) -> bool:

@@ -21,7 +21,7 @@ _LEAST_ROWS, _NAMED = 20, 5
     before_split=True,
 )
 def label_variant(data: Dataset) -> Iterator[RowsFault]:
-    """A label in another case, spacing or punctuation than most of its rows have, such as Billing beside billing."""
+    """A label with a typo, or another case, spacing or punctuation than usual, such as Billing beside billing."""
     if not (labels := data.labels):
         return
     for number in range(labels.count, len(labels.spellings)):

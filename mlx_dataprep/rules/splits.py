@@ -180,7 +180,13 @@ def unsuited_settings(data: Dataset) -> Iterator[Fault]:
         yield fault.offering(Remedy.safe(mask_prompt=False), hint=hint)
     if settings.options.stratify and not data.labels and Kind.KTO not in _kinds(data):
         message = "--stratify finds no labels: the answers are not a few short ones that recur."
-        yield Fault("ignored-setting", message, "Remove --stratify.", file=settings.origin("stratify"))
+        fault = Fault("invalid-setting", message, "Remove --stratify.", file=settings.origin("stratify"))
+        if Kind.TEXT in _kinds(data) and not settings.options.type:
+            fault = fault._replace(message="--stratify finds no labels: the rows are read as plain text.")
+            fault = fault.offering(
+                Remedy.safe(type="auto"), hint="Add {} to read a label column, or remove --stratify."
+            )
+        yield fault
     if settings.options.answer_schema and _kinds(data) & {Kind.TEXT, Kind.SEGMENTS}:
         message, hint = (
             "Text rows have no answer for --answer-schema to judge.",

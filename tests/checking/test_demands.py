@@ -44,6 +44,22 @@ def test_a_row_that_is_not_standard_json_is_searched_too():
     assert overlaps([row], [{"question": QUESTION}], allow="nonstandard-constant") == [1]
 
 
+def test_entities_and_separators_of_thousands_do_not_count():
+    question = "Caf\xe9 owners pay 1,000 in rent & 20 in tax. What is the total?"
+    rows = [
+        chat(question.replace("&", "&amp;"), "So."),
+        chat(question.replace(",", "").replace("\xe9", "e\u0301"), "So."),
+    ]
+    assert overlaps(rows, [{"question": question}]) == [1, 2]
+
+
+def test_a_tools_parameters_serve_as_a_schema_with_their_formats():
+    schema = {"type": "object", "properties": {"requires": {"type": "string", "format": "date"}}}
+    Path("s.json").write_text(json.dumps({"type": "function", "function": {"name": "book", "parameters": schema}}))
+    rows = [chat(day, json.dumps({"requires": day})) for day in ("2026-03-01", "tomorrow")]
+    assert lines(check(write_jsonl(Path("t.jsonl"), rows), answer_schema="s.json"), "answer-schema") == [2]
+
+
 def test_other_questions_are_left_alone():
     others = [QUESTION.replace("+", "-"), QUESTION.replace("40", "400"), QUESTION[:60], "Why? Because.", "Is 17 prime?"]
     benchmark = [chat(text, "So.") for text in (QUESTION, "Why?", "Is 7 prime?")]
@@ -67,6 +83,11 @@ def test_the_benchmarks_own_wording_is_not_needed_and_is_no_match():
     ("name", "text"),
     [
         ("b.txt", f"{QUESTION}\n"),
+        ("b.txt", f"1. {QUESTION}\n2. Why?\n"),
+        ("b.md", f"# Test\n\n- Name the longest river of Peru.\n- {QUESTION[:-1]}.\n"),
+        ("b.jsonl", json.dumps({"text": f"Question: {QUESTION[:-1]}.\nAnswer: 600 cars."})),
+        ("b.jsonl", json.dumps({"text": f"<s>[INST] {QUESTION} [/INST] 600 cars.</s>"})),
+        ("b.jsonl", json.dumps({"text": f"<|im_start|>user\n{QUESTION[:-1]}<|im_end|>\n<|im_start|>assistant\n600"})),
         ("b.csv", f'id,Question\n1,"{QUESTION}"\n'),
         ("b.json", json.dumps([{"instruction": QUESTION, "input": ""}])),
         ("b.jsonl", json.dumps({"messages": [user(QUESTION)]})),
@@ -126,7 +147,18 @@ def test_a_copy_keeps_its_schema_when_the_file_is_gone():
     assert "answer-schema" in check("copy", remove="city").errors
 
 
-@pytest.mark.parametrize("text", [None, "{", "[]", '{"city": "Oban"}', '{"type": "town"}', '{"$ref": "other.json"}'])
+@pytest.mark.parametrize(
+    "text",
+    [
+        None,
+        "{",
+        "[]",
+        '{"type": "object", "requires": ["a"]}',
+        '{"city": "Oban"}',
+        '{"type": "town"}',
+        '{"$ref": "other.json"}',
+    ],
+)
 def test_a_schema_that_cannot_judge_is_refused(text):
     if text:
         Path("s.json").write_text(text)

@@ -52,6 +52,11 @@ def test_labels_are_counted_and_their_variants_found():
     assert checked(chats(30)).splits["train"].labels is None
 
 
+def test_a_typo_is_a_variant_and_a_rare_label_is_not():
+    report = checked(tickets(billing=30, tier_1=30, biling=1, blilign=1, billnig=1, tier_2=1))
+    assert [line for rule, line in found(report) if rule == "label-variant"] == [61, 63]
+
+
 def test_a_secret_is_not_shown_as_a_label():
     key = "hf_" + "aB3dE5gH7j" * 4
     assert key not in str(checked([*tickets(bug=20, billing=20), chat("Key?", key)]).to_json())
@@ -106,4 +111,6 @@ def test_a_sample_depends_on_the_seed_and_not_on_the_order(stratify):
 
 
 def test_stratify_without_labels_says_so():
-    assert "ignored-setting" in checked(chats(30), stratify=True, valid_size=3).counts
+    assert "invalid-setting" in checked(chats(30), stratify=True, valid_size=3).errors
+    Path("t.csv").write_text("text,label\n" + "".join(f"Ticket {n},{('bug', 'billing')[n % 2]}\n" for n in range(20)))
+    assert check("t.csv", stratify=True, valid_size=2).suggestion.args == ["--type", "auto"]
