@@ -7,6 +7,7 @@ ALNUM, HEX = string.ascii_letters + string.digits, "0123456789abcdef"
 
 # Each holds a key where % stands.
 KEY_FORMS = [
+    "define('AUTH_KEY', 'k ;`%');",
     *("**API key:** %", "**API key**: `%`", "- API key: **%**", "### Token\n\n```\n%\n```", "> secret: _%_"),
     *("Your token is %.", "My API key is: %", "API key:\n%", "Here is the key for the staging server: %"),
     *("我的密钥是%，谢谢", "Der Schlüssel ist %", "The client secret (%) expires soon."),
@@ -27,6 +28,14 @@ KEY_FORMS = [
     *("user,api_key,plan\nann,,free\nbob,%,pro", "NAME    SECRET\nbuild   %"),
 ]
 PASSWORD_FORMS = [
+    *(
+        "We made a new password for you: %",
+        "pw: %",
+        "Mein Passwort lautet %",
+        "mysql -u root -p% shop",
+        "sshpass -p % ssh db",
+    ),
+    *('password: "Blue Horse %"', "mongodb+srv://bob:a/%@db.shop.org/x"),
     *(
         "DB_PASSWORD=%",
         'password = "%"',
@@ -51,6 +60,8 @@ LINE_PREFIXES = [
 ]
 
 NO_SECRETS = [
+    "Send the password reset to Ann.Lee84@gmail.com please",
+    '{"password": "It must be 8 characters or more!"}',
     "https://news.test/sk-hynix-q3-2024-results-hbm3e-12hi",
     "https://news.test/business/sk-Telecom-5G-2024-Q3-earnings-call",
     "The token refresh was fixed in commit 3f9a1c07be52d8846a0c9e1f7b3d5a2c8e4f6b10.",

@@ -14,7 +14,11 @@ _PASSWORD_WORDS = (
     "pass(?:word|wd|phrase|wort|code)|pwd|[_.-]pass|[_.-]pw|identified by|kennwort|contraseña|mot de passe|senha|пароль"
     "|密码|密碼|パスワード|비밀번호"
 )
-_USER_FLAG = r" (?:-u|--user)[ =]['\"]?[A-Za-z0-9_.@-]+:"  # as in curl
+# Short names that count only in their place: before a colon, or as a flag of curl, mysql or sshpass.
+_SHORT_NAME = (
+    r"(?i:\b(?:pw|pass))(?= ?[:=])| (?:-u|--user)[ =]['\"]?[A-Za-z0-9_.@-]+:"
+    r"|(?:mysql|mariadb|sshpass)[^\n]{0,80}? -p"
+)
 _KEY_WORDS = (
     "key|token|secret|credential|auth(?:orization)?|bearer|cookie|session(?:id)?|[?&]sig|schlüssel|clave|clé|ключ|токен"
     "|密钥|秘钥|密鑰|令牌|キー|トークン"
@@ -23,8 +27,8 @@ _KEY_WORDS = (
 _NAME_END = (
     r"s?(?![a-z])(?P<rest>(?:[_-]?(?:[A-Z][a-z]{1,11}|[A-Z]{1,12}|(?<=_)[a-z]{1,12}|[0-9]{1,2})(?![a-z0-9])){0,3})"
 )
-_PASSWORD_NAME = re.compile(rf"(?i:{_PASSWORD_WORDS}){_NAME_END}|{_USER_FLAG}")
-_KEY_NAME = re.compile(rf"(?i:{_KEY_WORDS}|{_PASSWORD_WORDS}){_NAME_END}|{_USER_FLAG}| -p")
+_PASSWORD_NAME = re.compile(rf"(?i:{_PASSWORD_WORDS}){_NAME_END}|{_SHORT_NAME}")
+_KEY_NAME = re.compile(rf"(?i:{_KEY_WORDS}|{_PASSWORD_WORDS}){_NAME_END}|{_SHORT_NAME}| -p")
 # Names of things that are public, or that only stand for a secret.
 _OPEN_BEFORE = re.compile(
     r"(?i)(?:pub(?:lic|lishable)?|primary|foreign|cache|idempotency|sort|partition|row|object|s3|site|host|gpg|page|next"
@@ -39,14 +43,19 @@ _PUNCTUATION = r"""[\s"'`*_:=>|,()\[\]{}&@?!→–—：，是为は“”‘’
 _GAP = re.compile(
     rf"(?:</?[A-Za-z][^<>\n]{{0,80}}>|<-|%(?:2[027]|3[AaDd])|{_PUNCTUATION}|[^\x00-\x7f]|\.(?=[\s(\w])){{0,48}}+"
 )
-_QUOTED = re.compile(r"""(?<=(["'`]))(?:(?!\1)[!-~]){1,8192}+(?=\1)""")
+_QUOTED = re.compile(r"""(?<=(["'`]))(?:(?!\1)[ -~]){1,8192}+(?=\1)""")
+_SENTENCE = re.compile(
+    r"(?i) (?:the|an?|is|are|must|your|to|of|be|or|and|for|in|at|not) |^(?:bearer|token|basic|enter) "
+)
+_EMAIL = re.compile(r"[\w.+-]+@[\w-]+(?:\.[a-z]{2,})+")
 # In a query or a connection string, the next field ends a value.
 _BARE = re.compile(r"""(?:(?![&;,] ?[A-Za-z_][A-Za-z_ -]{0,24}=|\|(?:\s|\Z)|</|<br)[!#-&(-_a-~])++""")
 _SHORT_WORD = re.compile(r"[A-Za-z][A-Za-z.]{0,14}+(?=[\s\"'`:=>(\[\]*,)])(?!://)")
 _CODE = re.compile(r"[A-Za-z_$][\w$]*+(?:(?:\.|::|->)\w++)*+[(\[]|[A-Za-z_]\w*+(?:\.[A-Za-z_]\w*+)+\Z")
-_LINKING_WORDS = re.compile(r"(?i)is|was|ist|est|es|to|now|be|as|value|str|string|let|below|here")
+_LINKING_WORDS = re.compile(r"(?i)[:=]|is|was|ist|lautet|est|es|to|now|be|as|value|str|string|let|below|here")
 _MOST_WORDS = 6
 _SHORTEST_KEY, _SHORTEST_FAR_KEY, _SHORTEST_PASSWORD = 16, 20, 8
+_LONGEST_PHRASE = 80  # a quoted value with spaces
 _MOST_COLUMNS = 64
 _CELL_END = re.compile(r"""["'`*]{0,3}(?: ?[|\t;\r\n]|,\S|  )""")
 
@@ -57,14 +66,15 @@ Judge = Callable[[str, list[str]], bool]
 def _is_key(value: str, words: list[str]) -> bool:
     """The further a value is from its name, the more it must look the part."""
     if all(map(_LINKING_WORDS.fullmatch, words)) or words[-1].lower() in ("bearer", "token", "basic"):
-        return len(value) >= _SHORTEST_KEY and is_random(value)
+        is_base32 = re.fullmatch("[A-Z2-7]+", value) and re.search(RANDOM_SIGN, value)
+        return len(value) >= _SHORTEST_KEY and (is_random(value) or bool(is_base32 and is_token(value)))
     return len(value) >= _SHORTEST_FAR_KEY and bool(re.fullmatch("[A-Za-z0-9+/_=.-]+", value)) and is_random(value)
 
 
 def _is_password(value: str, words: list[str]) -> bool:
-    """People choose passwords, so one need not be random. But it has letters and a digit, and capitals or a symbol."""
+    """People choose passwords, so one need not be random. It mixes kinds of character, or is a word and a number."""
     kinds = [bool(re.search(kind, value)) for kind in ("[0-9]", "[a-z]", "[A-Z]", "[^A-Za-z0-9_./:-]")]
-    is_mixed = kinds[0] and (sum(kinds) >= 3 or is_random(value))
+    is_mixed = kinds[0] and (sum(kinds) >= 3 or is_random(value) or bool(re.fullmatch("[a-z]{5,}[0-9]{2,}", value)))
     is_linked = not words or bool(_LINKING_WORDS.fullmatch(words[-1]))
     return is_linked and len(value) >= _SHORTEST_PASSWORD and is_mixed and is_token(value)
 
@@ -73,7 +83,8 @@ def _value_at(text: str, start: int, gap_start: int) -> tuple[int, int] | None:
     """The value that follows a gap: all that is within its quotes, or else up to the next space or field."""
     opening = max(text.rfind(quote, gap_start, start) for quote in "\"'`")
     is_opening = opening >= 0 and not re.search(r"[\s:=,]|\*\*", text[opening + 1 : start])
-    if is_opening and (quoted := _QUOTED.match(text, opening + 1)):
+    quoted = _QUOTED.match(text, opening + 1) if is_opening else None
+    if quoted and (" " not in quoted[0] or (len(quoted[0]) <= _LONGEST_PHRASE and not _SENTENCE.search(quoted[0]))):
         return quoted.span()
     if not (bare := _BARE.match(text, start)):
         return None
@@ -90,7 +101,8 @@ def _is_literal(value: str) -> bool:
     code = _CODE.match(value)
     is_code = code and not any(is_random(part) or len(part) > 40 for part in re.findall(r"\w+", code[0]))
     is_code = is_code and (value[-1] in ")]" or not is_random(value))
-    return not (is_code or "://" in value or "[SECRET]" in value or PLACEHOLDER_PASSWORD.fullmatch(value))
+    is_address = "://" in value or _EMAIL.fullmatch(value)
+    return not (is_code or is_address or "[SECRET]" in value or PLACEHOLDER_PASSWORD.fullmatch(value))
 
 
 def _names(text: str, pattern: re.Pattern[str]) -> Iterator[re.Match[str]]:
@@ -112,9 +124,9 @@ def _after_names(text: str, names: list[re.Match[str]], judge: Judge) -> Iterato
             value = text[slice(*span)]
             judged = span[1] if len(value) > 256 else judged
             word = _SHORT_WORD.match(text, gap.end())
-            is_apart = gap[0] or not name[0][-1].isalnum() or name[0] == " -p"
+            is_apart = gap[0] or not name[0][-1].isalnum() or name[0].endswith(" -p")
             is_field = word and text[word.end()] in "=:>"  # as in value=...
-            if is_apart and not is_field and _is_literal(value) and judge(value, words):
+            if is_apart and not is_field and _is_literal(value) and judge(value, [*words, *re.findall("[:=]", gap[0])]):
                 yield from with_later_parts(text, *span)
                 break
             # A sentence or a statement has ended, or the next value is something else.
@@ -165,6 +177,6 @@ def _passwords(text: str) -> Iterator[Hit]:
     return (Hit(*span, "a password") for span in _values(text, _PASSWORD_NAME, _is_password))
 
 
-_PASSWORD_SCREEN = f"(?i:{_PASSWORD_WORDS})| (?:-u|--user)[ =]"
+_PASSWORD_SCREEN = f"(?i:{_PASSWORD_WORDS}|(?:pw|pass) ?[:=])| (?:-u|--user)[ =]|mysql|mariadb|sshpass"
 KEY_FINDERS: Finders = {_keys: f"(?:(?i:{_KEY_WORDS})|{_PASSWORD_SCREEN}| -p)(?s:.*)(?:{RANDOM_SIGN})"}
 PASSWORD_FINDERS: Finders = {_passwords: rf"(?:{_PASSWORD_SCREEN})(?s:.*)(?:[0-9][!-~]*[A-Za-z]|[A-Za-z][!-~]*[0-9])"}

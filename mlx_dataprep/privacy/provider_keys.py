@@ -67,6 +67,11 @@ _WEBHOOK = (
     r"(?:hooks\.slack\.com/(?:services|workflows|triggers)|discord(?:app)?\.com/api/webhooks)/([A-Za-z0-9/_-]{30,})"
 )
 _URL_PASSWORD = re.compile(r"""://([^\s:/?#"'<>\\\[\]]{0,128}):([^\s/"<>\\]{1,256})@(?=[\w\[])""")
+# A database's URL has no path with an @ in it, so there a password may hold a slash.
+_DATABASE_PASSWORD = re.compile(
+    r"""(?:mongodb|srv|postgres|sql|redis|amqp)s?://([^\s:/@]{0,128}):([^\s"<>\\]{1,256})@(?=[\w\[])"""
+)
+_URL_TOKEN = "://([A-Za-z0-9_-]{20,})@"
 
 
 def _tokens(text: str) -> Iterator[Hit]:
@@ -87,10 +92,13 @@ def _webhooks(text: str) -> Iterator[Hit]:
 
 
 def _url_passwords(text: str) -> Iterator[Hit]:
-    for match in _URL_PASSWORD.finditer(text):
+    for match in (*_URL_PASSWORD.finditer(text), *_DATABASE_PASSWORD.finditer(text)):
         # In host:8080?to=a@b.org, what follows the colon is a port.
-        if not PLACEHOLDER_PASSWORD.fullmatch(match[2]) and not re.match(r"\d+[?#,;]", match[2]):
+        if not PLACEHOLDER_PASSWORD.fullmatch(match[2]) and not re.match(r"\d+[?#,;/]", match[2]):
             yield Hit(*match.span(2), "a password in a URL")
+    for match in re.finditer(_URL_TOKEN, text):
+        if is_random(match[1]):
+            yield Hit(*match.span(1), "a token in a URL")
 
 
 _TOKEN_STARTS = "|".join(
@@ -99,5 +107,5 @@ _TOKEN_STARTS = "|".join(
 FINDERS: Finders = {
     _tokens: f"{_TOKEN_STARTS}|:AA{_URL_SAFE}{{16}}",
     _webhooks: _WEBHOOK,
-    _url_passwords: r"://[^\s:/]*:[^\s/]+@",
+    _url_passwords: rf"://[^\s:/]*:[^\s]+@|{_URL_TOKEN}",
 }

@@ -1,10 +1,11 @@
-"""The rule about answers that are no answers."""
+"""The rules about answers that are no answers."""
 
 import re
 from collections.abc import Iterator
 
 from mlx_dataprep.findings import Fault
 from mlx_dataprep.records import Kind
+from mlx_dataprep.rules.dataset import Dataset
 from mlx_dataprep.rules.inputs import Row
 from mlx_dataprep.rules.registry import Level, Reads, chat, rule
 
@@ -12,9 +13,13 @@ from mlx_dataprep.rules.registry import Level, Reads, chat, rule
 _MISSING = (
     r"nan|NaN|NAN|NaT|<NA>|None|null|NULL|\(null\)|<null>|<nil>|\\N|undefined|N/A|n/a"
     r"|\[object Object\](?:,\[object Object\])*|#N/A|#NAME\?|#(?:REF|VALUE|NUM|NULL|DIV/0|ERROR|SPILL)!"
+    # Stand-ins that were never filled in, and what a script stores when the call for an answer fails.
+    "|TODO|TBD|\\.\\.\\.|…|[\u200b-\u200f\u2060\ufeff]+"
+    r"|(?:Error code: [45]\d\d - \{|(?:ChatCompletion|AI)(?:Message)?\((?:id|content)=|<[\w.]+ object at 0x)[^\x00]*"
 )
 _SPACE = "[ \t\r\n\xa0]*"
 _PLACEHOLDER = re.compile(f"{_SPACE}(?:{_MISSING}){_SPACE}")
+_ECHO_SAMPLE, _FEWEST_ECHOES, _ECHO_SHARE = 64, 4, 0.9
 
 
 @rule(
@@ -26,7 +31,7 @@ _PLACEHOLDER = re.compile(f"{_SPACE}(?:{_MISSING}){_SPACE}")
     screen=rf"\x00{_PLACEHOLDER.pattern}\x00",
 )
 def placeholder_text(row: Row) -> Iterator[Fault]:
-    """An answer that is a missing value written as text, such as nan, None or [object Object]."""
+    """An answer that stands for a missing one, such as nan, None, TODO, [object Object] or an API's error."""
     example = row.example
     if example.kind is Kind.TEXT and _PLACEHOLDER.fullmatch(example.text):
         yield Fault("placeholder-text", "The text is a missing value written as text.")
@@ -38,6 +43,24 @@ def placeholder_text(row: Row) -> Iterator[Fault]:
         if is_learned and _PLACEHOLDER.fullmatch(message.get("content") or ""):
             yield Fault("placeholder-text", f"Message {number} is a missing value written as text.")
             return
+
+
+@rule(
+    Reads.DATASET,
+    Level.WARNING,
+    harm="The model learns to repeat what it is asked.",
+    hint="Check which column holds the answer, and name it with --map.",
+    rows=False,
+)
+def echoed_prompts(data: Dataset) -> Iterator[Fault]:
+    """Nearly every answer is a copy of its prompt. A few are normal, as in a set that corrects grammar."""
+    rows = (data.comparable() & (data.split_of == 0)).nonzero()[0]
+    # The first and last rows stand for a large set, so that little of it is read again.
+    sample = rows if len(rows) <= _ECHO_SAMPLE else rows[[*range(_ECHO_SAMPLE // 2), *range(-_ECHO_SAMPLE // 2, 0)]]
+    endings = ([message.get("content") for message in example.messages[-2:]] for example in data.examples(sample))
+    echoes = sum(len(texts) == 2 and bool(texts[0]) and texts[0] == texts[1] for texts in endings)
+    if echoes >= max(_FEWEST_ECHOES, _ECHO_SHARE * len(sample)):
+        yield Fault("echoed-prompts", "Nearly every answer is the same as its prompt.", file=data.place(rows[0])[0])
 
 
 def visible_answer(content: str) -> str:

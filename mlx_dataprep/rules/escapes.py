@@ -11,10 +11,11 @@ from mlx_dataprep.rules.prose import map_prose, prose_of
 from mlx_dataprep.rules.registry import Level, Reads, chat, rule
 
 _ESCAPE = re.compile(r"""(?:\\u[0-9A-Fa-f]{4})+|\\[nrt"'/\\]""")
-# LaTeX commands and Windows paths that begin like an escape, and the rows of a CSV file written on one line.
+# Where backslashes are meant: LaTeX, Windows paths, a CSV file on one line, shell commands, diagrams, and a mention.
 _MEANT = re.compile(
     r"\\(?:n(?:u|eq?|eg|abla|ot|otin|ewline|ewcommand|oindent)|t(?:imes|ext[a-z]*|heta|anh?|au|o|op|ilde|frac|riangle)"
     r"|r(?:ight[a-z]*|ho|angle|ef|floor|ceil|m))(?![a-z])|\b[C-Z]:\\[nrt][a-z]|\w,\w{1,40}\\n\w{1,40},\w"
+    r"|\b(?:echo -e|printf|sed|awk|tr) \S|^(?:export )?[A-Z_]{2,}=| --> | (?:\\[nrt])+(?: [a-z]|[.,]?\Z)"
 )
 # A string literal or inline code, in which an escape is meant.
 _LITERAL = re.compile(

@@ -81,7 +81,10 @@ def _role_of(header: re.Match[str]) -> str:
 
 
 def _turns(text: str, headers: list[re.Match[str]]) -> list[Message]:
-    """The turns that the headers mark. Alpaca's input joins its instruction, and a preamble the first question."""
+    """The turns that the headers mark. Alpaca's input joins its instruction.
+
+    A preamble is the system message where the labels name speakers, and else the first question's context.
+    """
     ends = [header.start() for header in headers[1:]] + [len(text)]
     turns: list[Message] = []
     for header, end in zip(headers, ends, strict=True):
@@ -91,10 +94,13 @@ def _turns(text: str, headers: list[re.Match[str]]) -> list[Message]:
         else:
             turns.append(turn(_role_of(header), content))
     preamble = re.sub(_TOKEN, "", text[: headers[0].start()]).strip()
-    if preamble and not _ALPACA_PREAMBLE.fullmatch(preamble):
-        label = headers[0][0].strip() if headers[0].re is _LABELLED else ""
-        turns[0]["content"] = f"{preamble}\n{label} {turns[0]['content']}".replace("\n ", "\n", not label)
-    return turns
+    if system := re.match(r"(?s)<<SYS>>(.*?)<</SYS>>(.*)", turns[0]["content"]):
+        turns[:1] = [turn("system", system[1].strip()), turn(turns[0]["role"], system[2].strip())]
+    if not preamble or _ALPACA_PREAMBLE.fullmatch(preamble):
+        return turns
+    if headers[0].re is _MARKED or re.search(f"(?i){_SPEAKER}", headers[0][0]):
+        return [turn("system", preamble), *turns]
+    return [turn(turns[0]["role"], f"{preamble}\n{headers[0][0].strip()} {turns[0]['content']}"), *turns[1:]]
 
 
 def _is_certain(turns: list[Message]) -> bool:

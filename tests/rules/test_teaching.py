@@ -43,6 +43,7 @@ def test_text_that_was_escaped_twice_is_decoded(text, plain):
     [
         *(r'printf("One\nTwo\n");', r"print('a\nB')", r"Use \n for a new line, and \u00e9 for é.", r"`a\nB`"),
         *(r"C:\new\Notes\nB", r"Open D:\notes\n1.txt", r"$a \neq b$, so.\nabla f = 0", r"sed s/\n/ /g", r"[^\n]+"),
+        *(r"Search for \n\n and replace it with \n in vim.", r"echo -e Hi.\nBye", r"TITLE=Hello.\nWelcome"),
         *(r'{"text": "One.\nTwo."}', "```sh\necho -e One\\nTwo\n```", "    s = One\\nTwo"),
     ],
 )
@@ -97,7 +98,22 @@ def test_a_question_about_mojibake_keeps_its_garbage():
     assert fixed([*rows, chat("Where?", "In the cafÃ©.")], "mojibake") == [*rows, chat("Where?", "In the café.")]
 
 
+@pytest.mark.parametrize("text", ["TODO", "...", "\u200b", "Error code: 429 - {'error': 1}", "ChatCompletion(id='c1')"])
+def test_a_stand_in_for_an_answer_is_reported(text):
+    assert "placeholder-text" in reported(chat("Why?", text))
+    assert "placeholder-text" not in reported(chat("Why?", f"It prints {text}"))
+
+
+def test_a_set_that_only_repeats_its_prompts_is_reported():
+    echoes = [chat(f"Sentence {n}.", f"Sentence {n}.") for n in range(80)]
+    assert "echoed-prompts" in check(echoes).counts
+    assert "echoed-prompts" not in check([*echoes[:10], *chats(10)]).counts
+
+
+BRIEF = {"messages": [system("Be brief."), *chat("Why?", "So.")["messages"]]}
 WRITTEN = [
+    ("Be brief.\nUser: Why?\nAssistant: So.", BRIEF),
+    ("<s>[INST] <<SYS>>\nBe brief.\n<</SYS>>\n\nWhy? [/INST] So. </s>", BRIEF),
     ("Q: Why?\nA: Because.", chat("Why?", "Because.")),
     ("Question: Why? Answer: Because.", chat("Why?", "Because.")),
     ("**User:** Hi\n\n**Assistant:** Hello\nUser: Why?\nAssistant: So.", chat("Hi", "Hello", "Why?", "So.")),
