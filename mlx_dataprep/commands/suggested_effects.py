@@ -9,7 +9,7 @@ from mlx_dataprep.checking.report import Suggestion
 from mlx_dataprep.checking.summary import dominance_notes
 from mlx_dataprep.commands.trials import Recheck
 from mlx_dataprep.findings import Remedy, plural
-from mlx_dataprep.records import SPLITS
+from mlx_dataprep.records import SPLITS, Kind
 from mlx_dataprep.rules.registry import rules
 from mlx_dataprep.settings.merge import Settings
 
@@ -26,7 +26,8 @@ def loses_most_rows(passed: Checked, failed: Checked) -> bool:
     return bool((rejected & ~is_no_loss).sum() > passed.selection.rows - rejected.sum())
 
 
-def described(found: Recheck, given: Settings) -> Suggestion:
+def described(found: Recheck, given: Settings, longest: int) -> Suggestion:
+    """`longest` is the longest row's tokens, where the suggestion splits or drops long rows, and otherwise 0."""
     checked, report = found.checked, found.checked.report
     live = {fault.rule for fault in found.live_faults}
     return Suggestion(
@@ -39,7 +40,13 @@ def described(found: Recheck, given: Settings) -> Suggestion:
         fixed=report.fixed,
         dropped=report.dropped,
         warnings={name: found.count(name) for name, rule in rules().items() if name in live and rule.may_harm},
-        notes=[*_reading_notes(found), *_held_out_notes(checked), *dominance_notes(checked.table, checked.selection)],
+        notes=[
+            *_reading_notes(found),
+            *_held_out_notes(checked),
+            *_leak_notes(found),
+            *_length_notes(found, longest),
+            *dominance_notes(checked.table, checked.selection),
+        ],
         rows_checked=report.rows_checked,
     )
 
@@ -49,6 +56,20 @@ def _reading_notes(found: Recheck) -> list[str]:
     sources = [each.staged for each in found.checked.table.inputs if each.staged and each.staged.is_joined]
     notes = [found.checked.policy.redact(note) for source in sources for note in source.notes]
     return notes if found.changes.keys() & {"type", "map"} else []
+
+
+def _leak_notes(found: Recheck) -> list[str]:
+    files = [each.spec.path for each in found.checked.table.inputs if each.spec.into != "train"]
+    if not files or "split-leak" not in found.changes.get("fix", ()) or found.resolved.settings.options.exclude:
+        return []
+    flags = Remedy.unsafe(exclude=tuple(files))
+    return [f"Leaks are exact matches. To find held-out prompts in another case or context too, add {flags}."]
+
+
+def _length_notes(found: Recheck, longest: int) -> list[str]:
+    loses_turns = "split" in found.checked.report.changes and Kind.CHAT in found.kinds
+    loss = "An answer in a later part of a split conversation is trained without the turns before that part. "
+    return [f"{loss * loses_turns}--max-seq-length {longest} would keep every row whole."] if longest else []
 
 
 def _source_splits(checked: Checked) -> Any:

@@ -28,9 +28,10 @@ def suggest(resolved: ResolvedData, failed: Checked, *, training: bool, launchin
     """The flags to add to the command that failed, or None if no safe flags make it pass."""
     # The check's own result stands, whatever keeps a trial from running.
     with Rechecker(training=training, launching=launching) as runner, suppress(DataprepError, UsersChoice):
-        found = _Search(resolved, failed, runner).run()
+        search = _Search(resolved, failed, runner)
+        found = search.run()
         if found.checked.report.ok and not is_in_doubt(found) and not loses_most_rows(found.checked, failed):
-            return described(found, resolved.settings)
+            return described(found, resolved.settings, search.longest)
     return None
 
 
@@ -38,6 +39,7 @@ class _Search:
     def __init__(self, resolved: ResolvedData, failed: Checked, runner: Rechecker) -> None:
         self._own, self._failed, self._runner, self._try = resolved.settings.options, failed, runner, runner.run
         self._now = Recheck({}, replace(resolved, inputs=failed.table.inputs), failed)
+        self.longest = 0  # the tokens of the longest row, if any are split or dropped for their length
 
     def run(self) -> Recheck:
         if any(map(_needs_the_user, self._now.errors)):
@@ -112,6 +114,7 @@ class _Search:
 
     def _fit_long_rows(self) -> None:
         """Splitting loses no text. A row that it cannot fit is left out, since what to cut is the user's choice."""
+        self.longest = int(self._now.checked.table["tokens"].max())
         trial = self._try(self._now, overflow="split")
         self._now = trial if "split" in trial.checked.report.changes else self._try(self._now, overflow="drop")
 

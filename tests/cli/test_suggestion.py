@@ -234,7 +234,9 @@ def test_it_says_when_a_few_split_conversations_dominate(model):
     long = chat(*(words(6, n) for n in range(40)))
     suggestion = follow(write_jsonl(Path("t.jsonl"), [*chats(12), long]), **with_model(model, max_seq_length=64))
     assert (suggestion.args, suggestion.rows_split) == (["--overflow", "split"], 1)
-    assert "1 of 13 conversations dominate" in suggestion.notes[0]
+    assert "1 of 13 conversations dominate" in suggestion.notes[1]
+    longest = check("t.jsonl", **with_model(model)).splits["train"].tokens.max
+    assert "without the turns before" in suggestion.notes[0] and f"--max-seq-length {longest} " in suggestion.notes[0]
 
 
 def test_it_does_not_pass_by_dropping_most_rows():
