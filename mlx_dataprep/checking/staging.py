@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mlx_dataprep.checking.intake import MAX_BAD_BYTES, Converted, Intake
 from mlx_dataprep.errors import SourceError
-from mlx_dataprep.findings import Fault, place, size_text
+from mlx_dataprep.findings import Fault, Remedy, place, size_text
 from mlx_dataprep.formats.native import json_line
 from mlx_dataprep.formats.registry import TYPES
 from mlx_dataprep.progress import SILENT, Progress
@@ -36,6 +36,7 @@ class Staged:
     notes: list[str] = field(default_factory=list)  # whole sentences that start with the source's name
     fixed: Counter[str] = field(default_factory=Counter)  # conversations, by the fix that changed them in the join
     is_joined: bool = False  # its rows are not the source's, one for one: they are joined, or picked from an export
+    remedies: list[Remedy] = field(default_factory=list)  # for faults of the rows that only the join can cure
     is_in_doubt: bool = False  # some conversation may be joined wrongly, in a way that no fix cures
 
     @property
@@ -93,5 +94,6 @@ def stage(
     staged.is_joined = any(
         TYPES[name].joins_rows or TYPES[name].export for name in intake.types.values() if name in TYPES
     )
+    staged.remedies = [remedy for joiner in intake.joiners for remedy in joiner.remedies]
     staged.is_in_doubt = any(joiner.is_in_doubt for joiner in intake.joiners)
     return staged

@@ -71,7 +71,11 @@ def _with_named_type(now: Recheck, runner: Rechecker) -> Recheck | None:
 def _with_certain_mapping(trial: Recheck, runner: Rechecker) -> Recheck:
     """Add each --map that the join is sure of. It has seen every row, and so also a rare speaker or staff note."""
     for _ in range(MOST_ROUNDS):
-        remedies = filter(None, map(safe_remedy, trial.live_faults))
+        remedies = list(filter(None, map(safe_remedy, trial.live_faults)))
+        if any(fault.rule == "role-order" for fault in trial.errors):
+            remedies += [
+                remedy for each in trial.checked.table.inputs if each.staged for remedy in each.staged.remedies
+            ]
         pairs = tuple(pair for each in remedies if each.changes.keys() == {"map"} for pair in each.args[1::2])
         if not (changes := trial.changes_for(Remedy.safe(map=pairs))):
             break

@@ -3,9 +3,9 @@
 import math
 import re
 from array import array
-from collections import Counter
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,7 +97,25 @@ def _cuts(numbers: NDArray[Any], times: NDArray[Any], gap: float, is_in_order: b
     return Cuts(numbers[timed], starts, numbers[np.isnan(times)])
 
 
-def as_turns(messages: list[StoredMessage], omitted: Counter[str]) -> list[Json]:
+def is_lost(message: StoredMessage) -> bool:
+    """Whether only its place is known, as of a photo or a deleted message."""
+    return message.message.keys() <= {"role", "content", "weight"} and not message.message.get("content", "-").strip()
+
+
+def between_lost_turns(messages: list[StoredMessage]) -> Iterator[list[StoredMessage]]:
+    """Cut where a whole turn is lost. Joining its neighbours would pair a question with the answer to another."""
+    stretch: list[StoredMessage] = []
+    for role, turn in groupby(messages, lambda each: each.role):
+        if said := [each for each in turn if role == "tool" or not is_lost(each)]:
+            stretch += said
+        elif stretch:
+            yield stretch
+            stretch = []
+    if stretch:
+        yield stretch
+
+
+def as_turns(messages: list[StoredMessage]) -> list[Json]:
     """One chat for each turn. One person's messages in a row get a line each, and a blank line parts two people's."""
     turns: list[tuple[Json, list[str]]] = []
     speaker = None
@@ -105,9 +123,6 @@ def as_turns(messages: list[StoredMessage], omitted: Counter[str]) -> list[Json]
         assert isinstance(each.converted, dict)
         message, last = each.message, turns[-1][0]["messages"][0] if turns else {}
         is_text = message["role"] != "tool" and message.keys() <= {"role", "content", "weight"}
-        if is_text and not message["content"].strip():
-            omitted["empty message{s}"] += 1
-            continue
         if is_text and last | {"content": ""} == message | {"content": ""}:
             turns[-1][1].extend(("\n" if each.speaker == speaker else "\n\n", message["content"]))
         else:

@@ -100,8 +100,13 @@ def joined(*texts: str) -> str:
 
 
 def mapped_context(fields: Fields) -> str:
-    """The column of `--map context=` as text. A list, such as passages or choices, gets a line for each item."""
-    value = fields.get("context") if "context" in fields.reading.mapping else None
+    """The column of `--map context=` as text. A list gets a line for each item, and A+B for each column."""
+    columns = fields.reading.mapping.get("context")
+    value = None if columns is None else fields.get("context")
+    if value is None and columns and "+" in columns:
+        cells = {name: fields.column(name) for name in columns.split("+")}
+        value = [f"{name}: {as_text(cell, name)}" for name, cell in cells.items() if cell not in (None, "")]
+        fields.reading.found.update(["context"] if value else [])
     items = value if isinstance(value, list) else [] if value is None else [value]
     return "\n".join(item if isinstance(item, str) else as_json_text(item) for item in items)
 

@@ -106,12 +106,15 @@ def question_answer(fields: Fields) -> Json:
 
 
 def is_classification(fields: Fields) -> bool:
-    return isinstance(fields.get(*_CLASSIFIED), str) and isinstance(fields.get(*_LABELS), str | int)
+    return isinstance(fields.get(*_CLASSIFIED), str) and isinstance(fields.get(*_LABELS), str | int | float)
 
 
 def classification(fields: Fields) -> Json:
     """A text as the question, and its label as the answer. Several labels are joined by commas."""
     label = fields.need(*_LABELS, "category", "class")
+    label = (
+        int(label) if isinstance(label, float) and label.is_integer() else label
+    )  # as pandas leaves a column with gaps
     answer = ", ".join(as_text(each, "label") for each in (label if isinstance(label, list) else [label]))
     return _exchange(fields, joined(fields.text(*_CLASSIFIED), _input(fields)), answer.strip())
 

@@ -51,15 +51,18 @@ class MessengerJoiner(TranscriptJoiner):
         names = [unicodedata.normalize("NFC", name) for name in post.names if name.strip()] or ["(no name)"]
         roles = [role_of(name, self._reading) for name in names]
         role = next((role for role in (SKIP, "assistant", "system", "user") if role in roles), None)
-        self.speakers.add(names[0], role, row)
-        if role == SKIP:
-            count_skipped(names[0], self._reading)
-            return post.chat, None
+        text = "" if role == SKIP else post.text
+        if post.text:
+            self.speakers.add(names[0], role, row, id=names[-1])
+            if role == SKIP:
+                count_skipped(names[0], self._reading)
+        if not text and role != "assistant":
+            role = "user"
         if "assistant" not in self._reading.mapped_speakers:
             return "", None  # only the speakers are of use
         converted: Json | Fault
         if role:
-            message = with_weight(message_of(role, post.text), self._reading)
+            message = with_weight(message_of(role, text), self._reading)
             converted = self._converter.with_kept({"messages": [message]}, row.value)
         else:
             self._unknown.setdefault(names[0].lower(), names[0])
@@ -68,6 +71,10 @@ class MessengerJoiner(TranscriptJoiner):
             raise Unconvertible("The message has no time.")
         self._sorter.dates.add(post.time)
         return post.chat, StoredMessage(row.file, row.line, row.value, post.time, names[0], converted, post.is_thread)
+
+    @property
+    def notes(self) -> list[str]:
+        return [*super().notes, *self.speakers.namesakes]
 
     def _gap_in(self, first: StoredMessage) -> float:
         return math.inf if first.is_in_thread else super()._gap_in(first)

@@ -41,6 +41,12 @@ def transcript_advice(sample: Sequence[Any], mapping: dict[str, str]) -> str | N
     advice = TYPES["transcript"].advice
     if advice and sample and looks_like(sample[0], mapping) == "transcript":
         return advice.sentence.format(flags=conversion("transcript", list(sample), mapping))
+    if sample and looks_like(sample[0], mapping) is None and is_stream(list(sample), mapping):
+        return (
+            "it seems to hold one message per row. Add --type transcript, with --map conversation=COLUMN if a column"
+            " has each conversation's id, or else with --gap 6h --map assistant=NAME to cut it at its pauses. The"
+            f" fields are {listed(column_names(sample), 20)}."
+        )
     return None
 
 
@@ -66,11 +72,6 @@ def undetected(file: str, sample: Sequence[Any], mapping: dict[str, str]) -> str
     for name, column in mapping.items():
         if complaint := no_such_column(name, column, names):
             return f"{file}: {complaint}"
-    if is_stream(list(sample), mapping):
-        return (
-            f"{file} seems to hold one message per row, without conversations' ids. To cut it at its pauses, add:"
-            " --type transcript --gap 6h --map assistant=NAME"
-        )
     header = " If those are a row's cells, add a header line above them." if isinstance(sample[0], Cells) else ""
     return (
         f"{file}: found neither a conversation, nor a question with its answer, nor a text among the fields"

@@ -13,7 +13,7 @@ from mlx_dataprep.formats.fields import Fields, Reading, Unconvertible, as_switc
 from mlx_dataprep.formats.messages import read_message
 from mlx_dataprep.formats.order_keys import from_serial
 from mlx_dataprep.formats.speakers import role_of, unknown_speaker
-from mlx_dataprep.formats.tools import tools_of
+from mlx_dataprep.formats.tools import link_calls, tools_of
 from mlx_dataprep.records import Json
 
 SYSTEM_KEY = ""  # holds a row's system message until the join; no kept column has this name
@@ -64,7 +64,7 @@ def marks_note(text: str, field: str | None) -> bool | None:
 
 
 def is_private(fields: Fields) -> bool:
-    """Whether a mapped `private` or `public` column marks a staff note. COLUMN:VALUE names the value that counts."""
+    """Whether a mapped `private` or `public` column marks a staff note. COLUMN:VALUE or COLUMN:START* says how."""
     marks = []
     for field in PRIVACY_FIELDS:
         if not (column := fields.reading.mapping.get(field)):
@@ -73,7 +73,11 @@ def is_private(fields: Fields) -> bool:
             column, _, wanted = column.partition(":")
             if (value := fields.column(column)) is not None:
                 fields.reading.found.add(field)
-            marks.append((_text(value, field).lower() in wanted.lower().split("|")) == (field == "private"))
+            cell = _text(value, field).lower()
+            fits = (
+                cell.startswith(each[:-1]) if each.endswith("*") else cell == each for each in wanted.lower().split("|")
+            )
+            marks.append(any(fits) == (field == "private"))
         elif (mark := marks_note(_text(value, field)[:80], field)) is not None:
             marks.append(mark)
         else:
@@ -104,3 +108,14 @@ def message_row(fields: Fields) -> Json:
     if "system" in reading.mapping and (system := fields.optional_text("system")):
         row[SYSTEM_KEY] = with_system(fields, [], system)
     return row | (tools_of(fields) if fields.has("tools") else {})
+
+
+def joined_chats(rows: list[Json]) -> Json:
+    """Join one-message chats. Each other field takes its first value that is not empty."""
+    joined: Json = {"messages": [message for row in rows for message in row["messages"]]}
+    for row in rows:
+        joined |= {name: value for name, value in row.items() if joined.get(name, "") == ""}
+    if (system := joined.pop(SYSTEM_KEY, None)) and joined["messages"][0]["role"] != "system":
+        joined["messages"][:0] = system
+    link_calls(joined["messages"])
+    return joined

@@ -34,7 +34,9 @@ _ORDER_NAMES = (
 _MESSAGE_ID = "(message|comment|msg)?id"
 _PRIVACY_NAMES = {
     "private": re.compile("(is)?((private|internal|hidden|staff|agents?)(note|only|comment)?|note)"),
-    "public": re.compile("(is)?(public(reply|comment)?|external|visible(to(customer|client|user))?|customervisible)"),
+    "public": re.compile(
+        "(is)?(public(reply|comment)?|published|external|visible(to(customer|client|user))?|customervisible)"
+    ),
 }
 _NUMBER, _DATE, _CLOCK, _MOMENT = "number", "date", "clock", "moment"
 _HAS_CLOCK = re.compile(r"\d[:h]\d\d|\d,? \d\d?\.\d\d\b")

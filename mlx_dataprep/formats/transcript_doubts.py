@@ -17,7 +17,15 @@ from mlx_dataprep.settings.dataset import fold
 _ROUNDED = re.compile(r"\d(?:[.,]\d+)?E\+\d\d|\d[.,]\d+e\+\d\d")
 _LONG_NUMBER, _PADDED = re.compile(r"[1-9]\d{17,}"), re.compile(r"\d{15}0+")
 _NO_ID = ("nan", "null", "none", "n/a", "#n/a", "na", "-", "unknown", "undefined")
-_KIND_OF_MESSAGE = re.compile(r"(message|comment|entry|part)?(visibility|privacy|access|audience|scope|type|kind|flag)")
+_KIND_OF_MESSAGE = re.compile(
+    r"(message|comment|entry|part)?(visibility|privacy|access|audience|scope|type|kind|flag|recipient|(sent)?to)"
+    r"|(is)?(correct|approved|deleted|draft|spam)"
+)
+_OPENS_AS_NOTE = re.compile(
+    r"(?i)[\[(*#]{0,2} ?((internal|private|staff|agent)( (note|comment|only))?|note to (self|team|staff)"
+    r"|(?<=[\[(])note)"
+    r"( ?[\])*:]| [-–] )"
+)
 _SECONDS = re.compile(r"\d:\d\d:(?!00)\d\d|^\d+(\.\d+)?$")
 _MAX_VALUES, _MAX_COLUMNS, _MAX_CHARACTERS = 12, 200, 30
 _NO_NOTES = "If no column marks notes, add --map private="
@@ -40,12 +48,21 @@ class NoteMarks:
             return None
         read = {fold(column) for column in self._mapping.values()}
         rows = [dict(_short_cells(each.original, read)) for each in messages]
-        found = None
+        found = self._add_texts(messages)
         for column in dict.fromkeys(column for row in rows for column in row):
             if column in self._values or len(self._values) < _MAX_COLUMNS:
                 cells = [row.get(column, "") for row in rows]
                 found = column if self._add_column(column, cells, messages) else found
         return found
+
+    def _add_texts(self, messages: list[StoredMessage]) -> str | None:
+        """Staff also mark a note in its own words."""
+        for each in messages:
+            if each.role == "assistant" and (opening := _OPENS_AS_NOTE.match(each.message["content"])):
+                column = self._mapping.get("content", "content")
+                self._marked.setdefault(column, (each, f"{opening[0].strip()}*"))
+                return column
+        return None
 
     def _add_column(self, column: str, cells: list[str], messages: list[StoredMessage]) -> bool:
         values = self._values.setdefault(column, {})
@@ -70,7 +87,8 @@ class NoteMarks:
 
     def remedy(self, column: str) -> Remedy:
         field = privacy_field(column)
-        if all(marks_note(value, field) is not None for value in self._values[column]):
+        is_text = column == self._mapping.get("content", "content")
+        if not is_text and all(marks_note(value, field) is not None for value in self._values[column]):
             return Remedy.safe(map=(f"{field or 'private'}={column}",))
         return Remedy.unsafe(map=(f"private={column}:{self._marked[column][1]}",))
 
@@ -85,7 +103,9 @@ class NoteMarks:
             if values and len(self._values[column]) <= _MAX_VALUES:
                 remedies = [Remedy.unsafe(map=(f"private={column}:{value}",)) for value in values[:4]]
                 fault = Fault(UNUSED_FIELD, f"{quoted(column)} tells the assistant's messages apart, and is not read.")
-                fault = fault.offering(*remedies, hint=f"If it marks staff notes, add {{}}. {_NO_NOTES}")
+                fault = fault.offering(
+                    *remedies, hint=f"If it marks messages that are not to be trained, add {{}}. {_NO_NOTES}"
+                )
                 yield fault.at(message.file, message.line)
 
 
@@ -106,14 +126,15 @@ class DamagedIds:
     """Finds the ids that may stand for several conversations. Show it every id before asking about any."""
 
     def __init__(self) -> None:
-        self.has_placeholder = False
         self._has_whole_number = False
 
     def add(self, id: str) -> None:
-        self.has_placeholder |= id.lower() in _NO_ID
         self._has_whole_number |= bool(_LONG_NUMBER.fullmatch(id) and not _PADDED.fullmatch(id))
 
     def fault(self, id: str) -> Fault | None:
+        if id.lower() in _NO_ID:
+            hint = "Give each conversation its own id, or remove these rows."
+            return Fault("rounded-id", "The id is a placeholder, and all rows that have it are joined as one.", hint)
         is_padded = not self._has_whole_number and _LONG_NUMBER.fullmatch(id) and _PADDED.fullmatch(id)
         return _ROUNDED_ID if is_padded or _ROUNDED.fullmatch(id) else None
 

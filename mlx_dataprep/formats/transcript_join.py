@@ -8,10 +8,10 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from mlx_dataprep.findings import Fault, Remedy, plural, quoted, size_text
-from mlx_dataprep.formats.chat_streams import as_turns, cut, parse_gap
+from mlx_dataprep.formats.chat_streams import as_turns, between_lost_turns, cut, is_lost, parse_gap
 from mlx_dataprep.formats.conversations import whole_exchanges
 from mlx_dataprep.formats.converter import Converter
-from mlx_dataprep.formats.fields import Fields, LeftOut, Unconvertible, as_json_text, noun
+from mlx_dataprep.formats.fields import Fields, LeftOut, Unconvertible, as_json_text, column_names, noun
 from mlx_dataprep.formats.message_store import MessageStore, message_store
 from mlx_dataprep.formats.speaker_counts import SpeakerCounts
 from mlx_dataprep.formats.speakers import (
@@ -23,10 +23,10 @@ from mlx_dataprep.formats.speakers import (
     role_of,
     with_speaker_choices,
 )
-from mlx_dataprep.formats.tools import link_calls
-from mlx_dataprep.formats.transcript import SYSTEM_KEY, cell_text, is_private, order_text
+from mlx_dataprep.formats.transcript import cell_text, is_private, joined_chats, order_text
 from mlx_dataprep.formats.transcript_columns import OrderColumns, default_columns, guess_order, with_other_half
 from mlx_dataprep.formats.transcript_doubts import DamagedIds, NoteMarks, repeats
+from mlx_dataprep.formats.transcript_notes import join_notes
 from mlx_dataprep.formats.transcript_order import BadOrder, Sorter, StoredMessage, unclear_dates
 from mlx_dataprep.formats.unused import UNUSED_FIELD
 from mlx_dataprep.records import Json
@@ -34,6 +34,7 @@ from mlx_dataprep.sources.raw import BadRow, RawRow, Row
 
 REPEATED, ROLE_ORDER = "repeated-message", "role-order"
 _MAX_UNKNOWN = 12
+_REVERSED = "reversed"  # as --map order=, for a file that has the newest message first
 
 
 class JoinedConversation(NamedTuple):
@@ -63,6 +64,7 @@ class TranscriptJoiner:
         self._sorter = Sorter(self._reading.mapping.get("dates"))
         self._reading.found.add("dates")
         self._unread_order: OrderColumns | None = None
+        self._is_reversed = False
         self._marks, self._ids = NoteMarks(self._reading.mapping), DamagedIds()
         self._unknown: dict[str, str] = {}  # speakers without a role, by their name in lower case
         self._counts: Counter[str] = Counter()
@@ -74,6 +76,8 @@ class TranscriptJoiner:
     def prepare(self, file: str, sample: list[Any]) -> None:
         """Find the columns from a file's first rows."""
         mapping = self._reading.mapping
+        if mapping.get("order") == _REVERSED and _REVERSED not in column_names(sample):
+            mapping["order"], self._is_reversed = "", True
         guessed = default_columns(file, sample, mapping, has_gap=bool(self._gap))
         mapping |= guessed
         if (order := mapping.get("order")) and (both := with_other_half(order, sample, mapping)) != order:
@@ -94,30 +98,22 @@ class TranscriptJoiner:
         is_order_unclear = seen["dotted"] or (seen["with ties"] and seen["moved"])
         is_asked = any(fault.rule != REPEATED for fault in self.faults)
         counts = self._counts
-        return bool(is_asked or is_order_unclear or self._ids.has_placeholder or counts["homeless"] or counts["bot"])
+        return bool(is_asked or is_order_unclear or self._seems_reversed or counts["homeless"] or counts["bot"])
+
+    @property
+    def _seems_reversed(self) -> bool:
+        return 2 * self._counts["backwards"] > self._counts["joined"]
 
     @property
     def notes(self) -> list[str]:
-        counts = self._counts + self._sorter.counts
-        joined = f"joined {plural(counts['messages'], 'message')} into {plural(counts['joined'], 'conversation')}."
-        notes = [joined] if counts["joined"] else []
-        if counts["private"]:
-            notes.append(f"skipped {plural(counts['private'], 'private message')}.")
-        sentences = {
-            "spanning": "{} had messages in several files.",
-            "all skipped": "{} had only skipped messages.",
-            "tied": "{} had equal times for different speakers, and keep the file's order there.",
-            "bot": "{} had a bot's message beside another answer. To leave the bot out, add --map skip=NAME.",
-            "dotted": "dates such as 01.02.2026 are read as day, then month, which decides the order of {}."
-            " Otherwise add --map dates=month-first.",
-        }
-        notes += [text.format(plural(counts[key], "conversation")) for key, text in sentences.items() if counts[key]]
-        if counts["homeless"]:
-            rows = plural(counts["homeless"], "row")
-            notes.append(f"{rows} could not be assigned to a conversation, so some conversations may lack a message.")
-        if self._ids.has_placeholder:
-            notes.append("the rows whose id is a placeholder, such as N/A, are joined as one conversation.")
-        return list(dict.fromkeys(self._column_notes)) + notes
+        notes = join_notes(self._counts + self._sorter.counts, seems_reversed=self._seems_reversed)
+        return [*dict.fromkeys(self._column_notes), *notes]
+
+    @property
+    def remedies(self) -> list[Remedy]:
+        """What would cure faults that the check is going to find, where only the join can."""
+        is_ordered = bool(self._reading.mapping.get("order")) or self._is_reversed
+        return [Remedy.safe(map=("greeting=",))] * (is_ordered and bool(self._counts["greeted"]))
 
     def conversations(self, rows: Iterable[Row]) -> Iterator[Joined]:
         """Yield the conversations in the order of their first messages. One bad message fails its conversation."""
@@ -174,7 +170,9 @@ class TranscriptJoiner:
         if not conversation and mapping.get("conversation"):
             column = quoted(mapping["conversation"])
             raise Unconvertible(f"The row has no value for {column}.", "Give every message its conversation's id.")
-        return conversation, StoredMessage(row.file, row.line, row.value, order, speaker, converted)
+        message = StoredMessage(row.file, row.line, row.value, order, speaker, converted)
+        self._reading.omitted["empty message{s}"] += bool(self._gap) and is_lost(message)
+        return conversation, message
 
     def _load(self, store: MessageStore) -> Iterator[Joined]:
         if unanswered := self.speakers.without_assistant(self._reading.mapping.get("assistant")):
@@ -203,7 +201,9 @@ class TranscriptJoiner:
             hint = "Write it as a time such as 2026-03-01 09:10, or name another column with --map order="
             yield _bad(store.numbered([number])[0], Fault("invalid-record", "The message's time cannot be read.", hint))
         for numbers in cuts.conversations():
-            yield from self._conversation(*store.numbered(numbers))
+            messages, is_whole = store.numbered(numbers)
+            for stretch in between_lost_turns(messages) if is_whole else [messages]:
+                yield from self._conversation(stretch, is_whole)
 
     def _conversation(self, messages: list[StoredMessage], is_whole: bool) -> Iterator[Joined]:
         first = messages[0]
@@ -214,8 +214,8 @@ class TranscriptJoiner:
             return
         try:
             ordered = self._checked(messages)
-            rows = as_turns(ordered, self._reading.omitted) if self._gap else [each.converted for each in ordered]
-            row = _joined([row for row in rows if isinstance(row, dict)])
+            rows = as_turns(ordered) if self._gap else [each.converted for each in ordered]
+            row = joined_chats([row for row in rows if isinstance(row, dict)])
             if self._gap:
                 row["messages"] = whole_exchanges(row["messages"], self._reading.omitted)
         except (Unconvertible, BadOrder) as error:
@@ -236,6 +236,7 @@ class TranscriptJoiner:
                 raise Unconvertible.of(fault.at(each.file, each.line))
         messages = self._ordered(self._without_repeats(messages))
         doubt = self._doubt(messages)
+        messages = messages if self._gap else self._without_greeting(messages)
         neighbours = [(one, other) for one, other in pairwise(messages) if one.role == other.role != "tool"]
         if doubt and neighbours and (self._gap or ROLE_ORDER in self._fix):
             raise Unconvertible.of(doubt)
@@ -246,6 +247,16 @@ class TranscriptJoiner:
             if one.role == "assistant"
         )
         return messages
+
+    def _without_greeting(self, messages: list[StoredMessage]) -> list[StoredMessage]:
+        """A live chat opens with the agent, and a template wants the user first. `--map greeting=` leaves that out."""
+        start = next((at for at, each in enumerate(messages) if each.role == "user"), 0)
+        greetings = sum(each.role == "assistant" for each in messages[:start])
+        if "greeting" not in self._reading.mapping:
+            self._counts["greeted"] += bool(greetings)
+            return messages
+        self._reading.omitted["greeting{s}"] += greetings
+        return [each for each in messages[:start] if each.role != "assistant"] + messages[start:]
 
     def _without_repeats(self, messages: list[StoredMessage]) -> list[StoredMessage]:
         if not (found := repeats(messages, within_files=self.has_repeats_within_files)):
@@ -265,6 +276,10 @@ class TranscriptJoiner:
         """The messages in the mapped order. Without one they keep the file's, with a warning if a column disagrees."""
         if self._gap:
             return messages
+        if self._is_reversed:
+            return messages[::-1]
+        if "order" not in self._reading.mapping and not self._unread_order:
+            self._counts["backwards"] += (messages[0].role, messages[-1].role) == ("assistant", "user")
         if not (unread := self._unread_order):
             return self._sorter.ordered(messages)
         with suppress(BadOrder):
@@ -282,7 +297,7 @@ class TranscriptJoiner:
         first, column = messages[0], self._marks.add(messages)
         if rounded := self._ids.fault(cell_text(Fields(first.original, self._reading), "conversation")):
             self.faults.append(rounded.at(first.file, first.line))
-            hint = "Export the ids again as text, or name another column with --map conversation="
+            hint = "Give each conversation its own id, or name another column with --map conversation="
             return Fault(ROLE_ORDER, "Consecutive turns are not joined, since the id may be that of several.", hint)
         if column:
             fault = Fault(ROLE_ORDER, f"Consecutive turns are not joined, since {quoted(column)} marks a staff note.")
@@ -294,14 +309,3 @@ def _bad(messages: list[StoredMessage], fault: Fault) -> BadRow:
     """A conversation that cannot be joined. A fault without a place is at its first message."""
     fault = fault if fault.file else fault.at(messages[0].file, messages[0].line)
     return BadRow(fault, as_json_text([message.original for message in messages]).encode())
-
-
-def _joined(rows: list[Json]) -> Json:
-    """Join one-message chats. Each other field takes its first value that is not empty."""
-    joined: Json = {"messages": [message for row in rows for message in row["messages"]]}
-    for row in rows:
-        joined |= {name: value for name, value in row.items() if joined.get(name, "") == ""}
-    if (system := joined.pop(SYSTEM_KEY, None)) and joined["messages"][0]["role"] != "system":
-        joined["messages"][:0] = system
-    link_calls(joined["messages"])
-    return joined

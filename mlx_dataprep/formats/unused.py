@@ -23,6 +23,7 @@ class _Content(NamedTuple):
 
 _ANSWERED = (Kind.CHAT, Kind.COMPLETION)
 _PROMPTED = (*_ANSWERED, Kind.PREFERENCE, Kind.KTO)
+_FIRST_CHOICE = r"a|opa|(option|choice)_?[a1]"
 _CONTENTS = (
     _Content(
         "rejected",
@@ -44,9 +45,11 @@ _CONTENTS = (
         "context",
         "context",
         r"(\w+_)?(contexts?|schema)|(retrieved_)?(documents?|docs|passages?)|paragraphs?|article|evidence|background"
-        r"|knowledge|choices|options|input|instruction|question|premise|hypothesis",
+        r"|knowledge|choices|options|input|instruction|question|premise|hypothesis|text_pair|text_?[b2]|sentence_?2",
         _PROMPTED,
     ),
+    _Content("context", "the first of several choices", _FIRST_CHOICE, _PROMPTED),
+    _Content("role", "a speaker", r"role|speaker|(author|sender)_(role|type)", (Kind.TEXT,)),
     _Content(
         "label",
         "a label",
@@ -73,7 +76,9 @@ def holds_content(column: str, value: Any, kind: Kind, read: Any) -> bool:
     """Whether a row of this kind plainly loses something without this value. `read` is what the row trains on."""
     if value is None or (content := _content_of(column, kind)) is None:
         return False
-    if content.field == "label":
+    if content.names == _FIRST_CHOICE:
+        return value != ""
+    if content.field in ("label", "role"):
         return isinstance(value, int | float) or bool(value)
     if content.field == "tools" and isinstance(value, list):
         return any(isinstance(tool, dict) for tool in value)
@@ -105,6 +110,11 @@ def unused_field(column: str, kind: Kind, columns: Collection[str], mapping: dic
     settings: dict[str, Any] = {"map": (f"{content.field}={column}",)}
     if content.field == "rejected":
         settings = {"type": "preference", "map": (f"chosen={own(*ANSWER, *MESSAGES)}", f"rejected={column}")}
+    elif content.names == _FIRST_CHOICE:
+        choices = [name for name in columns if name[:-1] == column[:-1] and name[-1:].lower() in "abcdefgh12345678"]
+        settings = {"map": (f"context={'+'.join(choices)}",)}
+    elif content.field == "role":
+        settings = {"type": "transcript", "map": ("conversation=COLUMN",)}
     elif kind is Kind.TEXT:
         settings = {"type": "classification", "map": (f"label={column}",)}
     remedy = Remedy.safe(**settings) if content.is_certain else Remedy.unsafe(**settings)

@@ -150,7 +150,7 @@ declare(
     "rounded-id",
     Reads.BYTES,
     Level.WARNING,
-    finds="A conversation's id that a spreadsheet has rounded, such as 1.23457E+17.",
+    finds="A conversation's id that a spreadsheet has rounded, such as 1.23457E+17, or a placeholder such as NULL.",
     harm="Conversations whose ids start alike are joined as one, so answers follow other people's questions.",
     hint="Export the data again without saving it from a spreadsheet, or name another column with --map conversation=",
     rows=False,
@@ -171,5 +171,14 @@ declare(
     finds="A Markdown file that --type text cuts into one row for each line.",
     harm="The model sees headings and half sentences alone, and never a whole document.",
     hint="To read each file as one row, use --type documents.",
+    rows=False,
+)
+declare(
+    "log-by-line",
+    Reads.BYTES,
+    Level.WARNING,
+    finds="A text file whose lines start with times, as a chat's log does, and that no reader knows.",
+    harm="The model learns to write timestamps and single lines, and never to answer.",
+    hint="Export the chat as JSON or CSV, for --type auto or transcript. If the lines are the data, use --type text.",
     rows=False,
 )

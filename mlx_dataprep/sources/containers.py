@@ -29,6 +29,7 @@ _UP_TO_FENCE = re.compile(rb"\A(?:(?![\[{])[^\r\n]*+[\r\n]++){0,20}?[ \t]*+%s" %
 _OPENS_AS_PASTED = re.compile(rb"\s*+(?:%s\s*+)?(?:\[\s*){0,2}\{\s*(?:[\"']|\xe2\x80\x9c)" % FENCE.pattern)
 _JSON_LINE_STARTS = tuple(char.encode() for char in "{}[],\"'“ \t")
 _OPENS_AS_JSON = re.compile(rb'(?:\[\s*){0,2}\{\s*"')
+_STARTS_WITH_TIME = re.compile(rb"[\[(]?(?:\d{1,4}[-./]\w{1,3}[-./]\d{1,4}[,T ]{1,2})?\d\d?:\d\d\b")
 _ARRAY_OF_ROWS = re.compile(rb"\[\s*[{\[]")
 
 
@@ -86,6 +87,12 @@ def text_container(name: str, head: bytes, *, pasted: bool = False) -> Container
         return "json" if ending == ".json" or _ARRAY_OF_ROWS.match(head) else "jsonl"
     spread = len(lines) > 1 and lines[1].startswith((b" ", b"\t", b'"', b"'"))
     return "json" if lines[0].startswith(b"{") and (spread or ending == ".json") else "jsonl"
+
+
+def is_timed_log(head: bytes) -> bool:
+    """Whether at least a quarter of a text file's first lines start with a time."""
+    lines = [line for line in head[: 2**16].splitlines() if line.strip()]
+    return 4 * sum(bool(_STARTS_WITH_TIME.match(line)) for line in lines) >= max(len(lines), 8)
 
 
 def _is_all_json(head: bytes) -> bool:

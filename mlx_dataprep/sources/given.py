@@ -62,11 +62,23 @@ def _each_row(rows: Any) -> Iterable[Any]:
             raise UsageError("Two columns of the DataFrame have one name. Give each its own.")
         cells = rows.itertuples(index=False, name=None)
         return (as_json(_without_pandas(dict(zip(rows.columns, row, strict=True)))) for row in cells)
+    if _is_instance(rows, "pandas", "Series"):
+        return ({"text": row} if isinstance(row, str) else _without_pandas(row) for row in rows)
     if _is_instance(rows, "datasets", "Dataset", "IterableDataset"):
-        return map(as_json, rows.with_format(None) if getattr(rows, "format", {}).get("type") != "custom" else rows)
+        labels = {
+            name: each.names for name, each in (rows.features or {}).items() if type(each).__name__ == "ClassLabel"
+        }
+        is_transformed = getattr(rows, "format", {}).get("type") == "custom"
+        return (as_json(_with_label_names(row, labels)) for row in (rows if is_transformed else rows.with_format(None)))
     if isinstance(rows, bytes | Mapping) or not isinstance(rows, Iterable):
         raise UsageError(f"Cannot read rows from a {type(rows).__name__}. {_WAYS}")
     return rows
+
+
+def _with_label_names(row: dict[str, Any], labels: dict[str, list[str]]) -> dict[str, Any]:
+    """A `ClassLabel` is stored as a number, and as -1 where a row has none."""
+    numbered = {key: row[key] for key in labels if isinstance(row.get(key), int)}
+    return row | {key: labels[key][at] if 0 <= at < len(labels[key]) else None for key, at in numbered.items()}
 
 
 def _without_pandas(value: Any) -> Any:

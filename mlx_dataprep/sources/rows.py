@@ -14,7 +14,7 @@ from mlx_dataprep.sources import archives, streams
 from mlx_dataprep.sources.blocks import changed
 from mlx_dataprep.sources.chat_json import ChatDocument
 from mlx_dataprep.sources.columnar import read_columnar
-from mlx_dataprep.sources.containers import Container, binary_container, text_container, unreadable
+from mlx_dataprep.sources.containers import Container, binary_container, is_timed_log, text_container, unreadable
 from mlx_dataprep.sources.export_layouts import chat_service
 from mlx_dataprep.sources.files import DOCUMENTS, MARKDOWN_SUFFIXES, SUFFIXES, find_files, parse_split, suffix
 from mlx_dataprep.sources.hub import HubDataset, needs_datasets
@@ -160,6 +160,8 @@ class Source:
                 return _document(file, chunks)
             file.warn(None, "markdown-by-line", f"With the type {type}, each line of this Markdown file is a row.")
         if container == "text":
+            if not wants_lines and is_timed_log(head):
+                file.warn(None, "log-by-line", "Many lines start with a time, as in a chat's log, and each is a row.")
             return _text_lines(file, lines)
         if file.encoding != "UTF-8":
             self.faults.append(Fault("foreign-encoding", f"The file is {file.encoding}, not UTF-8.").at(name))

@@ -6,6 +6,7 @@ day and month still in the phone's order: only the whole file can settle that.
 
 import re
 from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 
 from mlx_dataprep.sources.raw import FileContext, RawRow, Row
@@ -46,15 +47,25 @@ class _Start(NamedTuple):
     author: str
     text: str
     is_ios: bool = False
+    has_attachment: bool = False  # iOS starts such a line with a direction mark
+
+
+class LineStyle(NamedTuple):
+    """How one file's messages start. A line that starts another way was pasted into a message."""
+
+    pattern: re.Pattern[str]
+    has_words: bool  # beside the clock, such as PM
 
 
 def without_direction_marks(text: str) -> str:
     return text.translate(_MARKS)
 
 
-def _start(line: str, style: re.Pattern[str]) -> _Start | None:
+def _start(line: str, style: LineStyle) -> _Start | None:
     head = line[:_HEADER_CHARACTERS].translate(_SPACES)
-    if not (found := style.match(head)) or int(found["hour"]) > 24 or int(found["minute"]) > 59:
+    if not (found := style.pattern.match(head)) or int(found["hour"]) > 24 or int(found["minute"]) > 59:
+        return None
+    if any(map(str.isalpha, found["before"] + found["after"])) != style.has_words:
         return None
     date = "/".join(f"{int(part):0{len(part)}}" for part in found.group("a", "b", "c"))
     if "." in head[found.end("a") : found.start("b")]:
@@ -63,7 +74,8 @@ def _start(line: str, style: re.Pattern[str]) -> _Start | None:
     if not (author := _AUTHOR.match(head, found.end())):
         return _Start(sent, "", line[found.end() :])
     name = without_direction_marks(author[1]).removeprefix("~").strip()
-    return _Start(sent, name, line[author.end() :], is_ios=style is not _ANDROID)
+    is_ios = style.pattern is not _ANDROID
+    return _Start(sent, name, line[author.end() :], is_ios, is_ios and line.startswith("\u200e"))
 
 
 def _hour(found: re.Match[str]) -> int:
@@ -78,11 +90,11 @@ def _hour(found: re.Match[str]) -> int:
     return hour % 12 if _MORNING.search(words) else hour
 
 
-def whatsapp_style(head: bytes) -> re.Pattern[str] | None:
+def whatsapp_style(head: bytes) -> LineStyle | None:
     """How the file's lines start, if it is a WhatsApp chat. A program's log can look much the same."""
     lines = [line for line in head[: 2**16].decode(errors="replace").splitlines() if line.strip()][:_SAMPLE_LINES]
-    for style in _STYLES:
-        if any(_start(line, style) for line in lines[:3]):
+    for line, pattern, has_words in product(lines[:3], _STYLES, (False, True)):
+        if _start(line, style := LineStyle(pattern, has_words)):
             starts = list(filter(None, (_start(line, style) for line in lines)))
             people = [start for start in starts if start.author and not _LOG_LEVEL.search(start.author)]
             is_chat = 2 * len(people) >= sum(bool(start.author) for start in starts) and len(starts) > 1
@@ -90,7 +102,7 @@ def whatsapp_style(head: bytes) -> re.Pattern[str] | None:
     return None
 
 
-def read_whatsapp(file: FileContext, lines: Iterator[bytes], style: re.Pattern[str]) -> Iterator[Row]:
+def read_whatsapp(file: FileContext, lines: Iterator[bytes], style: LineStyle) -> Iterator[Row]:
     """A line that starts with no date continues the message. What precedes the first message is one notice."""
     first, start, raw, size = 1, _Start("", "", ""), list[bytes](), 0
     for number, line in enumerate(lines, 1):

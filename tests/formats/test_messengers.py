@@ -69,7 +69,9 @@ def test_whatsapp_keeps_only_what_people_typed(saved):
     staged = converted("chat.txt", ANN)
     asked = "Two things:\n\n[13/03/2026, 08:00:00] Cy: pasted\nThis lamp.\n\n<div>"
     assert (texts(staged), list(staged.lines)) == ([[asked, "See main.py (line 3)"]], [3])
-    left_out = "3 notices; 2 attachments; 1 turn before the first question; 1 turn after the last answer"
+    left_out = (
+        "2 notices; 2 attachments; 1 deleted message; 1 turn before the first question; 1 turn after the last answer"
+    )
     assert staged.notes[-1] == f"chat.txt: left out {left_out}."
 
 
@@ -83,6 +85,21 @@ def test_whatsapp_on_ios_marks_what_the_app_wrote():
     ]
     name = whatsapp(*(f"[13.03.26, 09:00:00] {each}" for each in said))
     assert texts(converted(name, ANN, "user=Bo")) == LAMP[:1]
+    name = whatsapp("[13.03.26, 09:00:00] Bo: Wo?", "\u200e[13.03.26, 09:00:00] Ann: Hier \u200eBild weggelassen")
+    assert texts(converted(name, ANN)) == [["Wo?", "Hier"]]
+
+
+def test_a_turn_that_is_lost_ends_the_conversation():
+    said = ["Bo: Dark.", "Ann: Try the fuse.", "Bo: Two and two?", "Ann: You deleted this message"]
+    said += ["Bo: <Media omitted>", "Ann: A nice dog!", "Cy: Private.", "Ann: Sorry, Cy.", "Bo: Still dark."]
+    name = whatsapp(*(f"13/03/2026, 09:00 - {each}" for each in (*said, "Ann: We will replace it.")))
+    assert texts(converted(name, ANN, "skip=Cy")) == LAMP
+
+
+def test_a_line_with_another_kind_of_time_is_part_of_its_message():
+    plan = "Here:\n3/16/26, 12:00 - Lunch: pizza"
+    name = whatsapp("3/13/26, 9:00 AM - Bo: When?", f"3/13/26, 9:01 AM - Ann: {plan}")
+    assert texts(converted(name, ANN)) == [["When?", plan]]
 
 
 def test_day_and_month_are_asked_for_only_where_they_matter():
@@ -109,6 +126,10 @@ def test_without_an_assistant_the_speakers_are_listed_and_nothing_is_suggested(g
 def test_a_log_is_no_chat_and_a_named_type_still_reads_lines():
     log = whatsapp("[2026-03-01 09:00:00] INFO: started", "[2026-03-01 09:00:01] app.ERROR: failed", name="log.txt")
     assert converted(log).type == "text"
+    assert ([fault.rule for fault in converted(log).faults], converted(log, type="text").faults) == (
+        ["log-by-line"],
+        [],
+    )
     assert converted(whatsapp(*ANDROID), type="text").rows == len(ANDROID) - 1
 
 

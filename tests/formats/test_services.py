@@ -65,6 +65,7 @@ def test_chatgpt_gives_what_the_user_saw_on_the_kept_branch():
     "last",
     [
         node("assistant", "Try th", metadata={"finish_details": {"type": "interrupted"}}),
+        node("assistant", "[Download](sandbox:/mnt/data/a.csv)"),
         node("assistant", "{}", recipient="canmore.create_textdoc"),
     ],
 )
@@ -296,6 +297,13 @@ def test_an_agents_log_is_one_conversation(name, events):
     messages = [user("Both ports?"), calls, result(1, "14:10"), result(2, "15:00"), assistant("Soon.")]
     assert (staged.type, rows_of(staged)) == (name, [{"messages": messages}])
     assert f"--type {name}" in check("log.jsonl").findings[0].hint
+
+
+def test_an_interrupted_answer_is_not_trained():
+    said = [("user", "Tidy up."), ("assistant", "I will delete ev"), ("user", "[Request interrupted by user]")]
+    said += [("user", "Only the logs."), ("assistant", "Done.")]
+    events = [event(str(n + 1), str(n), role, text) for n, (role, text) in enumerate(said)]
+    assert texts(converted(write_jsonl(Path("log.jsonl"), events))) == [["Tidy up.\n\nOnly the logs.", "Done."]]
 
 
 def test_an_answer_keeps_the_command_that_asked_for_it():

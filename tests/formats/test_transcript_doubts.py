@@ -102,6 +102,7 @@ def test_a_person_who_says_the_same_twice_is_no_repeat():
         ("123456789012345000", True),
         ("123456789012345678", False),
         ("1E5", False),
+        ("NULL", True),
     ],
 )
 def test_rounded_ids(id, is_rounded):
@@ -111,6 +112,26 @@ def test_rounded_ids(id, is_rounded):
     report = check(name, type="transcript", map=SPEAKERS)
     assert ("rounded-id" in report.counts, report.suggestion is None) == (is_rounded, is_rounded)
     assert check(name, type="transcript", map=SPEAKERS, fix=["all"]).ok != is_rounded
+
+
+def test_a_note_that_is_marked_in_its_text_is_never_joined():
+    name = write_table("a.csv", HEADER, FIRST[0], [1, "agent", "2026-03-01 09:05", "[Internal note] Stall."], FIRST[1])
+    assert check(name).suggestion is None
+    assert not check(name, type="transcript", map=SPEAKERS, fix=["role-order"]).ok
+    [flag] = transcript(name).faults[0].remedies[0].changes["map"]
+    assert texts(transcript(name, flag)) == [["Dark.", "Try the fuse."]]
+
+
+def test_a_file_without_times_that_runs_backwards():
+    name = write_table("a.csv", ["Ticket", "Author", "Body"], *([1, row[1], row[3]] for row in reversed(FIRST)))
+    assert transcript(name).is_in_doubt and "order=reversed" in transcript(name).notes[-1]
+    assert texts(transcript(name, "order=reversed")) == [["Dark.", "Try the fuse."]]
+
+
+def test_a_live_chats_greeting_can_be_left_out():
+    name = write_table("a.csv", HEADER, [1, "agent", "2026-03-01 08:59", "How can I help?"], *FIRST)
+    assert "greeting=" in check(name).suggestion.args
+    assert texts(transcript(name, "greeting=")) == [["Dark.", "Try the fuse."]]
 
 
 def messy_export(chance):

@@ -18,6 +18,7 @@ EXTRAS = [
     {"Complex_CoT": "ZEBRA adds them."},
     {"sql_context": "CREATE TABLE ZEBRA"},
     {"choices": ["ZEBRA", "horse"]},
+    {"A": "horse", "B": "ZEBRA"},
     {"rejectedResponse": "ZEBRA"},
     {"available_tools": TOOLS},
     {"systemPrompt": "Be ZEBRA."},
@@ -28,6 +29,7 @@ EXTRAS = [
     "row",
     [
         *(base | extra for base in (QA, ALPACA, CHAT, PAIR) for extra in EXTRAS),
+        {"text": "Broken.", "text_pair": "ZEBRA", "label": 1.0},
         {"text": "Broken.", "category": "ZEBRA"},
         {"text": "Broken.", "summary": "ZEBRA"},
     ],
@@ -40,6 +42,10 @@ def test_the_column_is_reported_and_its_remedy_reads_it(row):
     cured = converted(data, *changes["map"], type=changes.get("type", "auto"))
     assert ("ZEBRA" in cured.path.read_text(), cured.faults, cured.bad) == (True, [], [])
     assert converted(data, fault.hint.rpartition("--map ")[2]).faults == []
+
+
+def test_text_rows_with_a_speaker_are_reported():
+    assert "unused-field" in check(write_table("a.csv", ["id", "role", "text"], [1, "agent", "Hello"])).counts
 
 
 def test_a_row_that_needs_no_conversion_is_reported_too():

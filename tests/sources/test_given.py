@@ -42,6 +42,14 @@ def test_a_tables_gaps_and_arrays_are_plain_json():
     assert read_jsonl(Path("copy/train.jsonl")) == [chats(1)[0] | extras, chats(2)[1]]
 
 
+def test_class_labels_are_their_names_and_an_unlabelled_row_is_a_finding():
+    datasets = pytest.importorskip("datasets")
+    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["bad", "good"]))
+    rows = datasets.Dataset.from_dict({"text": ["Fine.", "Broken.", "Hm."], "label": [1, 0, -1]}, features)
+    assert ("invalid-record", 3) in found(freeze(rows, "copy", type="auto", drop=["invalid-record"]).report)
+    assert read_jsonl(Path("copy/train.jsonl")) == [chat("Fine.", "good"), chat("Broken.", "bad")]
+
+
 def test_a_row_that_is_not_json_is_a_finding():
     loop = {}
     loop["self"] = loop

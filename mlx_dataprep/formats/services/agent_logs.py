@@ -23,6 +23,7 @@ _NOT_TYPED = re.compile(
     r"|\[Request interrupted by user|# AGENTS\.md instructions|Caveat: The messages below)"
 )
 _REMINDER = re.compile(r"<system-reminder>(?:[^<]++|<(?!/?system-reminder>))*+</system-reminder>\s*")
+_INTERRUPTED = "[Request interrupted by user]"
 _MEDIA = ("image", "input_image", "document")
 
 
@@ -132,7 +133,9 @@ def session(fields: Fields) -> Json:
     """The chat of one session's items."""
     omitted = fields.reading.omitted
     items = _trainable([fields.child(each, "items").row for each in fields.items("items")], omitted)
-    row = chat_of_items(fields, [_without_marks(item) for item in _as_typed(items, omitted)])
+    row = chat_of_items(
+        fields, [_without_marks(item) for item in _as_typed(_without_interrupted(items, omitted), omitted)]
+    )
     messages = row["messages"]
     while messages and messages[-1]["role"] == "assistant" and not _says_something(messages[-1]):
         messages.pop()  # it was interrupted while it thought
@@ -162,6 +165,20 @@ def _trainable(items: list[Json], omitted: Counter[str]) -> list[Json]:
     return items
 
 
+def _without_interrupted(items: list[Json], omitted: Counter[str]) -> list[Json]:
+    """Leave out what the agent had written when the user stopped it."""
+    kept: list[Json] = []
+    for item in items:
+        texts = [text_at(item, "content"), *(text_at(block, "text") for block in objects_at(item, "content"))]
+        while _INTERRUPTED in texts and kept and kept[-1].get("role") == "assistant":
+            if any(block.get("type") == "tool_use" for block in objects_at(kept[-1], "content")):
+                break
+            omitted["part{s} of an interrupted answer"] += 1
+            kept.pop()
+        kept.append(item)
+    return kept
+
+
 def _as_typed(items: list[Json], omitted: Counter[str]) -> Iterator[Json]:
     """The items without the program's own texts. One stays where nothing else asks for the answer, as in a command."""
     is_asked, prompt = False, None
@@ -187,7 +204,9 @@ def _typed(message: Json, omitted: Counter[str]) -> list[Any]:
         return []
     blocks = []
     for block in [{"type": "text", "text": content}] if isinstance(content, str) else list_at(message, "content"):
-        if not isinstance(text := dig(block, "text"), str):
+        if dig(block, "type") == "tool_result" and "<system-reminder>" in (result := text_at(block, "content")):
+            blocks.append(block | {"content": _REMINDER.sub("", result).rstrip()})
+        elif not isinstance(text := dig(block, "text"), str):
             blocks.append(block)
         elif (
             text := _REMINDER.sub("\n\n", text).strip() if "<system-reminder>" in text else text

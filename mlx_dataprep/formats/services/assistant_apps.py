@@ -5,6 +5,7 @@ lacks, or an answer that was cut off or is a picture.
 """
 
 import re
+import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
@@ -22,7 +23,10 @@ _NO_ATTACHMENT = "ending{s} of a conversation, from a missing attachment on (--m
 _NOT_TEXT = "ending{s} of a conversation, from an answer that is a picture or a document on"
 _CUT_OFF = "ending{s} of a conversation, from a cut-off answer on"
 _MAKES_THE_ANSWER = re.compile(r"canmore\.|dalle\.|image_gen|t2uay3k\.")  # ChatGPT's canvas and image tools
-_OLD_CLAUDE_TAGS = re.compile(r"<antThinking>[^<]*</antThinking>\s*|</?antArtifact\b[^<>]*>")
+_CLAUDE_MARKUP = re.compile(
+    r"<antThinking>[^<]*</antThinking>\s*|</?antArtifact\b[^<>]*>"
+    r"|```\n(?:This block is not supported on your current device yet\.|Viewing artifacts created via[^`]*)\n?```\s*"
+)
 
 
 def is_chatgpt(fields: Fields) -> bool:
@@ -90,13 +94,15 @@ def _chatgpt_messages(fields: Fields, messages: list[Json]) -> Iterator[Message]
         if role == "user" and (has_image or list_at(message, "metadata", "attachments")):
             _lacks_attachment(fields)
         elif role == "assistant":
-            if has_image:
+            if has_image or any("](sandbox:" in text for text in texts):
                 raise LeftOut(_NOT_TEXT)
             is_unfinished = text_at(message, "status") in ("in_progress", "finished_partial_completion")
             ending = text_at(message, "metadata", "finish_details", "type")
             if any(texts) and (ending in ("interrupted", "max_tokens") or (is_unfinished and ending != "stop")):
                 raise LeftOut(_CUT_OFF)
             texts = [without_citations(text).rstrip() for text in texts]
+        if role == "user" and (quote := text_at(message, "metadata", "targeted_reply")):
+            texts.insert(0, textwrap.indent(quote, "> ") + "\n")
         yield message_of(role, "\n".join(filter(None, texts)))
 
 
@@ -159,7 +165,7 @@ def _claude_answer(blocks: list[Json], omitted: Counter[str]) -> str:
     for block in blocks:
         kind, tool = text_at(block, "type"), text_at(block, "name")
         if kind == "text":
-            paragraphs[-1] += _OLD_CLAUDE_TAGS.sub("", text_at(block, "text"))
+            paragraphs[-1] += _CLAUDE_MARKUP.sub("", text_at(block, "text"))
         elif kind == "tool_use" and tool in ("artifacts", "create_file"):
             if not (content := text_at(block, "input", "content") or text_at(block, "input", "file_text")):
                 raise LeftOut(_NOT_TEXT)  # only an edit of an earlier one

@@ -17,7 +17,7 @@ class Post(NamedTuple):
     chat: str
     names: tuple[str, ...]  # the speaker's name, then others that --map may use, such as an id
     time: str
-    text: str
+    text: str  # empty if the person sent something that is no text of theirs
     is_thread: bool = False  # one conversation, whatever its pauses
 
 
@@ -35,10 +35,14 @@ class Messenger:
 
     def _caption(self, text: str, has_attachment: object) -> str:
         """The words of a message. An attachment beside them is counted."""
-        if not text.strip():
-            raise LeftOut(ATTACHMENT if has_attachment else "empty message{s}")
         self._omitted[ATTACHMENT] += bool(has_attachment)
+        self._omitted["empty message{s}"] += not (has_attachment or text.strip())
         return text.strip()
+
+    def _lost(self, kind: str) -> str:
+        """Count a message whose words are not trained. It still has its place in the conversation."""
+        self._omitted[kind] += 1
+        return ""
 
 
 def _require(value: Any, app: str) -> None:
@@ -68,11 +72,11 @@ class Telegram(Messenger):
             self._topics[id] = topic
         if message.get("type", "message") != "message":
             raise LeftOut(NOTICE)
-        if "forwarded_from" in message:
-            raise LeftOut(FORWARDED)
         pieces = message["text"] if isinstance(message.get("text"), list) else [text_at(message, "text")]
         text = "".join(piece if isinstance(piece, str) else text_at(piece, "text") for piece in pieces)
-        text = self._caption(text, any(key in message for key in self._ATTACHMENTS))
+        has_attachment = any(key in message for key in self._ATTACHMENTS)
+        text = self._lost(FORWARDED) if "forwarded_from" in message else self._caption(text, has_attachment)
+        self._omitted["URL{s} behind a link's words"] += sum(bool(text and dig(piece, "href")) for piece in pieces)
         time = text_at(message, "date_unixtime") or text_at(message, "date")
         return Post(f"{chat} {topic}", (text_at(message, "from"), text_at(message, "from_id")), time, text)
 
@@ -173,10 +177,9 @@ class Discord(Messenger):
         message, author = row.value, row.value["author"]
         if text_at(message, "type") not in ("", "Default", "Reply", "0", "19", "20", "ChatInputCommand"):
             raise LeftOut(NOTICE)
-        if message.get("forwardedMessage"):
-            raise LeftOut(FORWARDED)
         text = self._spelled_out(text_at(message, "content"), objects_at(message, "mentions"))
         attached = message.get("attachments") or message.get("stickers") or (not text and message.get("embeds"))
+        text = self._lost(FORWARDED) if message.get("forwardedMessage") else self._caption(text, attached)
         name = text_at(author, "name")
         names = (name, text_at(author, "nickname"), f"{name}#{text_at(author, 'discriminator')}", text_at(author, "id"))
         channel = dig(message, "chat", "channel")
@@ -185,7 +188,7 @@ class Discord(Messenger):
             text_at(channel, "id") or row.file,
             names,
             text_at(message, "timestamp"),
-            self._caption(text, attached),
+            text,
             is_thread,
         )
 

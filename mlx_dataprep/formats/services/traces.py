@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from mlx_dataprep.formats.fields import Fields, LeftOut, Unconvertible, as_json_text, unpacked
+from mlx_dataprep.formats.messages import MEDIA_HINT
 from mlx_dataprep.formats.names import QUESTION
 from mlx_dataprep.formats.services.api_calls import exchange, require_success
 from mlx_dataprep.formats.services.values import dig, list_at, objects_at, text_at
@@ -71,6 +72,11 @@ def trace(fields: Fields) -> Json:
     if any(isinstance(cell, str) and _BROKEN_MESSAGES.match(cell) for cell in (asked, output)):
         hint = "A spreadsheet cuts cells at 32,767 characters, so use the file as it was exported."
         raise Unconvertible("A cell starts as messages do, and is not whole JSON.", hint)
+    cells = as_json_text([asked, output])
+    if "@@@langfuseMedia:" in cells:
+        raise Unconvertible("The row has an image, audio or a file.", MEDIA_HINT, "unsupported-media")
+    if "truncated due to size exceeding limit" in cells:
+        require_success("length")
     request = _request(asked)
     if request.keys().isdisjoint(("messages", "input", "prompt", "contents")) or request.get("input") == "":
         raise LeftOut("row{s} whose input is no conversation")

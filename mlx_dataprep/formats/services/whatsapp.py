@@ -6,6 +6,7 @@ from mlx_dataprep.formats.fields import LeftOut, Unconvertible
 from mlx_dataprep.formats.residue import MEDIA_STUB
 from mlx_dataprep.formats.services.messengers import ATTACHMENT, NOTICE, Messenger, Post
 from mlx_dataprep.formats.services.values import text_at
+from mlx_dataprep.records import Json
 from mlx_dataprep.sources.raw import RawRow
 from mlx_dataprep.sources.whatsapp import without_direction_marks
 
@@ -17,16 +18,19 @@ _STUB = re.compile(
     r"|[^\n]{1,200}\.\w{2,5} \((?:file attached|Datei angehängt|archivo adjunto"
     r"|arquivo anexado|fichier joint|file allegato)\)"
     r"|[^\n:]{1,20}: https://maps\.google\.com/\?q=[-\d.,]+|live location shared|null"
+    r"|Live-Standort wird geteilt\."
 )
 _EDITED = re.compile(rf"{_BY_THE_APP}<[^<>\n]+>$| <[^<>\n]*(?:edit|bearbeitet|modifi|bewerkt|измен)[^<>\n]*>$")
 _NOTICE = re.compile(
+    r"(?:Missed (?:group )?(?:voice|video) call|Verpasster (?:Sprach|Video)anruf"
+    r"|Messages (?:and calls|to this (?:group|chat)) are .*encrypt.*)\.?"
+)
+_DELETED = re.compile(
     r"(?:This message was deleted|You deleted this message|Message deleted|Waiting for this message"
-    r"|Missed (?:group )?(?:voice|video) call|Messages (?:and calls|to this (?:group|chat)) are .*encrypt.*"
-    r"|Diese Nachricht wurde gelöscht|Du hast diese Nachricht gelöscht|Verpasster (?:Sprach|Video)anruf"
-    r"|Live-Standort wird geteilt|Se eliminó este mensaje|Eliminaste este mensaje|Mensagem apagada"
-    r"|Esta mensagem foi apagada|Você apagou esta mensagem|Ce message a été supprimé|Vous avez supprimé ce message"
-    r"|Questo messaggio è stato eliminato|Hai eliminato questo messaggio|Dit bericht is verwijderd"
-    r"|Pesan ini telah dihapus|Данное сообщение удалено)\.?|POLL:\n(?s:.*)"
+    r"|Diese Nachricht wurde gelöscht|Du hast diese Nachricht gelöscht|Se eliminó este mensaje|Eliminaste este mensaje"
+    r"|Mensagem apagada|Esta mensagem foi apagada|Você apagou esta mensagem|Ce message a été supprimé"
+    r"|Vous avez supprimé ce message|Questo messaggio è stato eliminato|Hai eliminato questo messaggio"
+    r"|Dit bericht is verwijderd|Pesan ini telah dihapus|Данное сообщение удалено)\.?"
 )
 
 
@@ -38,23 +42,32 @@ class WhatsApp(Messenger):
             hint = "Its lines start with a date and a time, as in: 01/03/2026, 09:00 - Ann: Hello"
             raise Unconvertible("The row is not a message of WhatsApp's export.", hint)
         author, marked = text_at(row.value, "author"), _without_edit_mark(text_at(row.value, "text"))
-        text = without_direction_marks(marked)
-        if not author or _NOTICE.fullmatch(text):
+        if not author:
             raise LeftOut(NOTICE)
+        return Post(row.file, (author,), text_at(row.value, "sent"), self._words(marked, row.value))
+
+    def _words(self, marked: str, line: Json) -> str:
+        """What the person typed. `marked` is the message with its direction marks."""
+        text = without_direction_marks(marked)
+        if _NOTICE.fullmatch(text):
+            raise LeftOut(NOTICE)
+        if _DELETED.fullmatch(text):
+            return self._lost("deleted message{s}")
         first, _, rest = text.partition("\n")
         before, mark, last = marked.rpartition(_BY_THE_APP)
-        has_stub = True
-        if _STUB.fullmatch(first.strip()):
-            text = "" if rest.strip() and first.startswith(rest.strip()) else rest  # a document repeats its name
-        elif mark and _STUB.fullmatch(without_direction_marks(last)):
-            text = "" if _is_file_name(before) else without_direction_marks(before)
-        elif row.value.get("is_ios") and marked.lstrip("\u200f").startswith(_BY_THE_APP) and not text.startswith("@"):
-            raise LeftOut(NOTICE if len(text.split()) > 3 else ATTACHMENT)
-        elif mark and _is_file_name(before):
-            text = ""
-        else:
-            has_stub = False
-        return Post(row.file, (author,), text_at(row.value, "sent"), self._caption(text, has_stub))
+        if first == "POLL:" and rest:
+            return self._lost(ATTACHMENT)
+        if _STUB.fullmatch(first.strip()):  # a document repeats its name
+            return self._caption("" if rest.strip() and first.startswith(rest.strip()) else rest, True)
+        if mark and _is_file_name(before):
+            return self._lost(ATTACHMENT)
+        if mark and (line.get("has_attachment") or _STUB.fullmatch(without_direction_marks(last))):
+            return self._caption(without_direction_marks(before), True)
+        if line.get("is_ios") and marked.lstrip("\u200f").startswith(_BY_THE_APP) and not text.startswith("@"):
+            if len(text.split()) > 3:
+                raise LeftOut(NOTICE)
+            return self._lost(ATTACHMENT)
+        return self._caption(text, False)
 
 
 def _without_edit_mark(text: str) -> str:
