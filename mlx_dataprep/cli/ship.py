@@ -1,7 +1,7 @@
 """The `ship` command."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -9,29 +9,31 @@ from mlx_dataprep.cli import console
 from mlx_dataprep.cli.arguments import AsJson
 from mlx_dataprep.cli.flags import with_settings
 from mlx_dataprep.settings.merge import Settings
+from mlx_dataprep.shipping.options import SETTINGS, FormatOptions
 from mlx_dataprep.shipping.writers import FORMATS
 
-# The model, and the flags that a finding about --data may ask for.
-_FLAGS = ("model", "revision", "trust_remote_code", "chat_template", "type", "map", "encoding", "sheet", "drop", "fix")
 
-
-def _option(metavar: str, help: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, metavar=metavar, help=help, **more)
-
-
-@with_settings(*_FLAGS)
+@with_settings(*SETTINGS)
 def ship(
     adapter: Annotated[str, typer.Argument(metavar="ADAPTER_DIR", help="The run's --adapter-path.")] = "adapters",
     *,
     settings: Settings,
-    format: Annotated[str, _option("|".join(FORMATS), "What to write.")],
-    out: Annotated[Path, _option("DIR", "A new or empty folder.")] = Path("shipped"),
-    base: Annotated[str | None, _option("MODEL", "For peft and hf: the original of a quantized base.")] = None,
-    bits: Annotated[int | None, _option("N", "For mlx: the precision; else the least that keeps the gain.")] = None,
-    base_gguf: Annotated[str | None, _option("FILE", "For gguf: the base model, or org/name:file.gguf.")] = None,
-    quantize: Annotated[str | None, _option("TYPE", "For gguf: a type of llama-quantize, such as Q8_0.")] = None,
-    data: Annotated[str | None, _option("DATA", "Other rows for the proof.", "--data")] = None,
-    samples: Annotated[int, _option("N", "Rows to compare the models on.", min=1)] = 16,
+    format: Annotated[str, typer.Option(metavar="|".join(FORMATS), help="What to write.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")] = Path("shipped"),
+    base: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="For peft and hf: the original of a quantized base.")
+    ] = None,
+    bits: Annotated[
+        int | None, typer.Option(metavar="N", help="For mlx: the precision; else the least that keeps the gain.")
+    ] = None,
+    base_gguf: Annotated[
+        str | None, typer.Option(metavar="FILE", help="For gguf: the base model, or org/name:file.gguf.")
+    ] = None,
+    quantize: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="For gguf: a type of llama-quantize, such as Q8_0.")
+    ] = None,
+    data: Annotated[str | None, typer.Option("--data", metavar="DATA", help="Other rows for the proof.")] = None,
+    samples: Annotated[int, typer.Option(metavar="N", help="Rows to compare the models on.", min=1)] = 16,
     as_json: AsJson = False,
 ) -> None:
     """Convert an adapter for mlx-lm, PEFT, transformers or Ollama, and prove that it is the same model.
@@ -44,7 +46,6 @@ def ship(
     from mlx_dataprep.commands.eval_inputs import FaultyData
     from mlx_dataprep.commands.ship import ship_run
     from mlx_dataprep.reports.shipment import shipment_text
-    from mlx_dataprep.shipping.writer import FormatOptions
 
     options = FormatOptions(base, bits, base_gguf, quantize)
     try:

@@ -26,10 +26,11 @@ from mlx_dataprep.shipping.adapter import Adapter
 from mlx_dataprep.shipping.card import Provenance
 from mlx_dataprep.shipping.chat import ChatSetup, shared_system
 from mlx_dataprep.shipping.checkpoint import Checkpoint
+from mlx_dataprep.shipping.options import SETTINGS, FormatOptions
 from mlx_dataprep.shipping.readings import choose_rows
 from mlx_dataprep.shipping.shipment import Shipment
 from mlx_dataprep.shipping.shipper import ship_with
-from mlx_dataprep.shipping.writer import Cargo, FormatOptions, Writer
+from mlx_dataprep.shipping.writer import Cargo, Writer
 from mlx_dataprep.shipping.writers import writer_for
 from mlx_dataprep.storage.atomic import contents
 from mlx_dataprep.storage.hashing import file_sha256
@@ -69,6 +70,8 @@ def ship_run(
 ) -> Shipment:
     if samples < 1:
         raise UsageError("--samples must be 1 or more.")
+    if others := sorted(given.flags - {"data", *SETTINGS}):
+        raise UsageError(f"ship takes no {others[0]!r}: it ships the adapter as it was trained. Remove that argument.")
     kind, out = writer_for(format), output_path(out)
     notes = list(_unused_options(kind, options))
     _refuse_occupied(out)
@@ -77,7 +80,7 @@ def ship_run(
     notes += opened.notes
     if given.options.chat_template and (copy or not run.stored.get("chat_template")):
         raise UsageError("The template that was trained is the one to ship. Remove --chat-template.")
-    trained = Checkpoint(model, trust)
+    trained, provenance = Checkpoint(model, trust), _provenance(run, copy, model)
     progress.start("Loading the adapter")
     tuned = Adapter.open(run.folder.path, trained)
     engine = ReferenceEngine(model, trust, settings.options.template_arguments)
@@ -88,17 +91,15 @@ def ship_run(
         if not (rows := choose_rows(held_out, chat, samples)):
             raise SourceError("No held-out row has an answer to compare the models on. Name other rows with --data.")
         cargo = Cargo(tuned, trained, chat, _name_of(out), held_out.settings.limit, any(row.tools for row in rows))
-    notes += _chat_notes(chat)
-    provenance = _provenance(run, copy, model)
-    writer = kind(cargo, options, progress, notes=notes)
+    writer = kind(cargo, options, progress)
     try:
         shipment = ship_with(writer, rows, provenance, out)
     finally:
         progress.finish()
-    warnings = [*shipment.warnings, *_verdict_warnings(provenance.evaluation)]
-    if provenance.evaluation is None:
-        notes.append("The proof shows that this is the adapter. 'mlx-dataprep eval' shows whether the adapter is good.")
-    return replace(shipment, warnings=warnings, notes=notes)
+    if not shipment.ok:
+        return replace(shipment, notes=notes)
+    notes += [*writer.notes, *_chat_notes(chat), *_evaluation_notes(provenance.evaluation)]
+    return replace(shipment, warnings=[*shipment.warnings, *_verdict_warnings(provenance.evaluation)], notes=notes)
 
 
 def _unused_options(kind: type[Writer], options: FormatOptions) -> Iterator[str]:
@@ -123,11 +124,8 @@ def _open_rows(
     run: SavedRun, given: Settings, copy: FrozenCopy | None, model: ModelFiles, progress: Progress, notes: list[str]
 ) -> Iterator[HeldOut]:
     """Unlike an evaluation, a comparison of two models can do with rows that were trained on."""
-    if (
-        copy
-        and _rows_of(copy).keys() == {"train"}
-        and real_path(given.trainer.data or copy.path) == real_path(copy.path)
-    ):
+    is_other = given.trainer.data and copy and real_path(given.trainer.data) != real_path(copy.path)
+    if copy and not is_other and _rows_of(copy).keys() == {"train"}:
         notes.append("The run has no held-out rows, so the proof used training rows.")
         yield frozen_split(copy, "train", RowSettings.of(run.row_settings(given), model.config))
     else:
@@ -169,6 +167,13 @@ def _provenance(run: SavedRun, copy: FrozenCopy | None, model: ModelFiles) -> Pr
         settings=run.stored,
         evaluation=read_summary(run.folder.path),
     )
+
+
+def _evaluation_notes(evaluation: Json | None) -> Iterator[str]:
+    if evaluation is None:
+        yield "The proof shows that this is the adapter. 'mlx-dataprep eval' shows whether the adapter is good."
+    elif not evaluation["answers"]:
+        yield "The last evaluation judged the adapter by its loss alone. Without --samples 0, 'eval' reads its answers."
 
 
 def _verdict_warnings(evaluation: Json | None) -> Iterator[str]:

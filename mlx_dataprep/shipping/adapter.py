@@ -42,12 +42,15 @@ class Adapter:
     def open(cls, folder: Path, base: Checkpoint) -> "Adapter":
         if fault := damage(folder / ADAPTER):
             raise SourceError(f"{folder / ADAPTER} {fault}. Copy the adapter's folder again.")
-        base.load(folder)  # mlx-lm refuses a configuration or a tensor that does not fit the model
+        base.load(folder)  # refuses a damaged configuration
         config = ModelFiles(str(folder), None, folder).read_json(ADAPTER_CONFIG)
         kind, tensors = config.get("fine_tune_type", "lora"), mx.load(str(folder / ADAPTER))
+        weights = base.weights()
         if kind == "full":
+            if foreign := sorted(name for name in tensors if name not in weights):
+                raise SourceError(f"The adapter tunes {foreign[0]}, which {base.files.id} lacks. Check --model.")
             return cls(folder, kind, 0, 1.0, {}, frozenset(tensors))
-        weights, settings = base.weights(), config["lora_parameters"]
+        settings = config["lora_parameters"]
         paths = sorted({name.rpartition(".")[0] for name in tensors})
         if not paths or any(f"{path}.lora_{half}" not in tensors for path in paths for half in "ab"):
             raise SourceError(f"{folder / ADAPTER} lacks some of LoRA's tensors. Copy the adapter's folder again.")

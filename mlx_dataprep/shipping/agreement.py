@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from mlx_dataprep.shipping.readings import ProofRow, Reading
+from mlx_dataprep.shipping.readings import LogProbs, ProofRow
 
 Floats = NDArray[np.float64]
 
@@ -32,7 +32,7 @@ class Agreement:
 
     @classmethod
     def of(
-        cls, rows: list[ProofRow], base: Reading, adapter: Reading, control: Reading, shipped: Reading
+        cls, rows: list[ProofRow], base: LogProbs, adapter: LogProbs, control: LogProbs, shipped: LogProbs
     ) -> "Agreement":
         whole = np.array([position.is_whole for row in rows for position in row.positions])
         before, after, plain, tuned = _aligned(whole, base, adapter, control, shipped)
@@ -68,12 +68,12 @@ class Agreement:
         return self.losses["shipped"] - self.losses["adapter"]
 
 
-def _distance(whole: NDArray[np.bool_], first: Reading, second: Reading) -> float:
+def _distance(whole: NDArray[np.bool_], first: LogProbs, second: LogProbs) -> float:
     one, other = _aligned(whole, first, second)
     return float(np.sqrt(np.square(one - other).mean()))
 
 
-def _aligned(whole: NDArray[np.bool_], *readings: Reading) -> list[Floats]:
+def _aligned(whole: NDArray[np.bool_], *readings: LogProbs) -> list[Floats]:
     """Each reading's log-probabilities of the answer's token, and of the tokens that the first two find likeliest.
 
     A runtime lists only so many tokens. So all values are raised to the least that every reading lists.
@@ -87,5 +87,5 @@ def _aligned(whole: NDArray[np.bool_], *readings: Reading) -> list[Floats]:
     return tables
 
 
-def _answers(whole: NDArray[np.bool_], reading: Reading) -> Floats:
+def _answers(whole: NDArray[np.bool_], reading: LogProbs) -> Floats:
     return np.where(whole, reading.answer.clip(_LOWEST), 0.0)

@@ -1,5 +1,6 @@
 """The model card. It may be published, so it quotes no row and no system prompt, and names no local path."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,16 +8,18 @@ from pathlib import Path
 import yaml
 
 from mlx_dataprep.records import Json
+from mlx_dataprep.settings.fields import Role
+from mlx_dataprep.settings.merge import names_with
 from mlx_dataprep.shipping.shipment import Shipment
 from mlx_dataprep.version import __version__
 
 CARD = "README.md"
-# Only these are shown. Others, such as `system` and `remove`, hold the user's own text.
-_SETTINGS = (
-    *("objective", "beta", "gamma", "fine_tune_type", "num_layers", "rank", "scale", "dropout"),
-    *("iters", "batch_size", "batch_tokens", "grad_accumulation_steps", "optimizer", "learning_rate"),
-    *("max_seq_length", "train_on", "mask_prompt", "seed"),
+# These are shown, and any other setting of the training that is a number. Other text may be the user's own.
+_SHOWN = (
+    *("objective", "fine_tune_type", "rank", "scale", "dropout", "iters", "batch_size", "optimizer"),
+    *("train_on", "mask_prompt", "keep_best", "seed"),
 )
+_TRAINING = Role.TOKENS | Role.LOOP | Role.RESUME | Role.SWEEP
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,10 @@ def _training(provenance: Provenance) -> Iterator[tuple[str, ...]]:
     settings = provenance.settings
     if settings.get("fine_tune_type") != "full":
         settings = settings | settings.get("lora_parameters", {})
-    for name in _SETTINGS:
+    numbers = [name for name in names_with(_TRAINING) if type(settings.get(name)) in (int, float)]
+    if schedule := settings.get("lr_schedule"):  # it takes the place of the rate
+        settings = settings | {"learning_rate": f"`{json.dumps(schedule)}`"}
+    for name in dict.fromkeys([*_SHOWN, *numbers]):
         if settings.get(name) is not None and settings[name] is not False:
             yield f"`{name}`", str(settings[name])
     yield "Adapter's SHA-256", f"`{provenance.adapter_sha256}`"
@@ -79,7 +85,8 @@ def _evaluation(summary: Json | None) -> Iterator[str]:
     if summary is None:
         yield "The adapter has not been evaluated."
         return
-    yield f"The verdict on the adapter, in MLX, on {summary['data']['rows']:,} held-out rows: **{summary['verdict']}**."
+    basis = f"on {summary['data']['rows']:,} held-out rows" + ("" if summary["answers"] else ", by its loss alone")
+    yield f"The verdict on the adapter, in MLX, {basis}: **{summary['verdict']}**."
     figures = [{"loss": {"value": summary[model]["loss"]}} | summary[model]["metrics"] for model in ("base", "adapter")]
     rows = ((f"`{name}`", *(_figure(each.get(name)) for each in figures)) for name in figures[1])
     yield _table(("Measure", "Base model", "Adapter"), rows)

@@ -20,7 +20,7 @@ from mlx_dataprep.errors import ModelError, UsageError, first_line
 from mlx_dataprep.model.engine import RenderError
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.records import Json, Message
-from mlx_dataprep.shipping.readings import LISTED, Position, ProofRow, Reading
+from mlx_dataprep.shipping.readings import LISTED, AnswerToken, LogProbs, ProofRow
 from mlx_dataprep.training.process import process_group
 
 _LOOPBACK = "127.0.0.1"
@@ -139,15 +139,15 @@ class LlamaServer:
     def stops_at(self, token: int) -> bool:
         return self._force(self.encode("a"), token, n_predict=2)["stop_type"] == "eos"
 
-    def read(self, rows: list[ProofRow]) -> Reading:
+    def read(self, rows: list[ProofRow]) -> LogProbs:
         self.progress.count(f"Running {self.label} in llama-server", len(rows))
         positions, letter = [], self.encode("a")[-1]
         for row in rows:
             positions += [self._read(row, position, letter) for position in row.positions]
             self.progress.advance(1)
-        return Reading.of(positions)
+        return LogProbs.of(positions)
 
-    def _read(self, row: ProofRow, position: Position, letter: int) -> tuple[list[int], list[float], float]:
+    def _read(self, row: ProofRow, position: AnswerToken, letter: int) -> tuple[list[int], list[float], float]:
         """The server reports the probabilities before sampling, and that of the token which it was made to choose."""
         token = row.ids[position.at] if position.is_whole else letter
         match self._force(row.ids[: position.at], token, n_predict=1, n_probs=LISTED):

@@ -10,7 +10,7 @@ from mlx_dataprep.findings import plural
 from mlx_dataprep.model.engine import RenderError
 from mlx_dataprep.shipping.agreement import Agreement
 from mlx_dataprep.shipping.chat import ChatSetup
-from mlx_dataprep.shipping.readings import ProofRow, Reading, Runtime
+from mlx_dataprep.shipping.readings import LogProbs, ProofRow, Runtime
 
 Cause = Literal[
     "another-base",
@@ -51,8 +51,8 @@ class Expected(NamedTuple):
 
     rows: list[ProofRow]
     chat: ChatSetup
-    base: Reading
-    adapter: Reading
+    base: LogProbs
+    adapter: LogProbs
     is_quantized: bool  # the base model
 
 
@@ -91,7 +91,7 @@ class Proof:
         return all(each.cause in ("lost-adapter", "wrong-weights", "too-coarse") for each in self.mismatches)
 
 
-def prove(expected: Expected, runtime: Runtime, name: str, control: Reading | None, precision: Precision) -> Proof:
+def prove(expected: Expected, runtime: Runtime, name: str, control: LogProbs | None, precision: Precision) -> Proof:
     """Compare `runtime` with the adapter. Without a `control`, the export leaves the base model as it is."""
     rows, warnings = expected.rows, list[str]()
     faults = [_prompt_mismatch(row, expected.chat, runtime) for row in rows]
@@ -173,7 +173,7 @@ def _stops_used(expected: Expected) -> dict[str, int]:
     return {text: id for text, id in expected.chat.stops.items() if id in used}
 
 
-def _stopping(expected: Expected, shipped: Reading) -> tuple[Stopping, int]:
+def _stopping(expected: Expected, shipped: LogProbs) -> tuple[Stopping, int]:
     """Also count the answers at which the adapter is sure to stop, and the shipped model goes on."""
     ends = np.array([position.is_end for row in expected.rows for position in row.positions])
     stops = list(expected.chat.stops.values())

@@ -20,12 +20,12 @@ from mlx_dataprep.model.files import ModelFiles
 from mlx_dataprep.model.reference import load_tokenizer
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.records import Json, Message
-from mlx_dataprep.shipping.readings import LISTED, ProofRow, Reading
+from mlx_dataprep.shipping.readings import LISTED, LogProbs, ProofRow
 
 _BATCH_POSITIONS = 4096
 
 
-def read_model(load: Callable[[], Any], rows: list[ProofRow], label: str, progress: Progress) -> Reading:
+def read_model(load: Callable[[], Any], rows: list[ProofRow], label: str, progress: Progress) -> LogProbs:
     """Read the log-probabilities of the lazy model that `load` returns. Each batch loads it anew."""
     progress.count(f"Running {label}", len(rows))
     positions = []
@@ -40,7 +40,7 @@ def read_model(load: Callable[[], Any], rows: list[ProofRow], label: str, progre
                 likeliest = likeliest[np.argsort(-logprobs[likeliest])]
                 positions.append((likeliest, logprobs[likeliest], logprobs[answer]))
             progress.advance(len(batch))
-    return Reading.of(positions)
+    return LogProbs.of(positions)
 
 
 def _batches(rows: list[ProofRow]) -> Iterator[list[ProofRow]]:
@@ -133,5 +133,5 @@ class FolderRuntime:
         # transformers' `generate` does not look at the tokenizer.
         return token in np.ravel(self._files.read_json("generation_config.json").get("eos_token_id", ()))
 
-    def read(self, rows: list[ProofRow]) -> Reading:
+    def read(self, rows: list[ProofRow]) -> LogProbs:
         return read_model(self.load, rows, "the shipped model", self.progress)

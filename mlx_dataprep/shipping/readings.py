@@ -17,7 +17,7 @@ LISTED = 100  # the likeliest tokens that a runtime reports at each position
 _FIRST, _LAST = 16, 8  # the tokens of a long answer that are read
 
 
-class Position(NamedTuple):
+class AnswerToken(NamedTuple):
     """A token of an answer. It is predicted from the ids before `at`."""
 
     at: int
@@ -31,10 +31,10 @@ class ProofRow:
     messages: list[Message]  # the chat up to the answer; empty for a text
     tools: list[Json] | None
     ids: list[int]  # the prompt, the row's answer and its stop token
-    positions: list[Position]
+    positions: list[AnswerToken]
 
 
-class Reading(NamedTuple):
+class LogProbs(NamedTuple):
     """One model's log-probabilities, with a row for each position of each `ProofRow`."""
 
     ids: NDArray[np.int64]  # the likeliest tokens, best first
@@ -42,7 +42,7 @@ class Reading(NamedTuple):
     answer: NDArray[np.float64]  # of the token that the row has there
 
     @classmethod
-    def of(cls, positions: Iterable[tuple[Iterable[int], Iterable[float | None], float | None]]) -> "Reading":
+    def of(cls, positions: Iterable[tuple[Iterable[int], Iterable[float | None], float | None]]) -> "LogProbs":
         ids, logprobs, answer = zip(*positions, strict=True)
         return cls(np.array(ids, np.int64), np.array(logprobs, np.float64), np.array(answer, np.float64))
 
@@ -66,7 +66,7 @@ class Runtime(Protocol):
 
     def stops_at(self, token: int) -> bool: ...
 
-    def read(self, rows: list[ProofRow]) -> Reading: ...
+    def read(self, rows: list[ProofRow]) -> LogProbs: ...
 
 
 def choose_rows(held_out: HeldOut, chat: ChatSetup, count: int) -> list[ProofRow]:
@@ -79,7 +79,7 @@ def choose_rows(held_out: HeldOut, chat: ChatSetup, count: int) -> list[ProofRow
         ids = whole[: held_out.settings.limit]
         indexes = range(len(prompt.ids), len(ids))
         positions = [
-            Position(index, "\ufffd" not in chat.engine.decode([ids[index]]), bool(end) and index == len(whole) - 1)
+            AnswerToken(index, "\ufffd" not in chat.engine.decode([ids[index]]), bool(end) and index == len(whole) - 1)
             for index in sorted({*indexes[:_FIRST], *indexes[-_LAST:]})
         ]
         if positions:

@@ -3,8 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from mlx_dataprep.errors import ModelError
+from mlx_dataprep.errors import ModelError, SourceError
 from mlx_dataprep.frozen.manifest import describe, seal
+from mlx_dataprep.preflight.weights import ADAPTER
 from mlx_dataprep.records import Json
 from mlx_dataprep.shipping.card import CARD, Provenance, model_card, public
 from mlx_dataprep.shipping.disk import require_room
@@ -14,6 +15,7 @@ from mlx_dataprep.shipping.readings import ProofRow
 from mlx_dataprep.shipping.shipment import Shipment, proof_json
 from mlx_dataprep.shipping.writer import Writer
 from mlx_dataprep.storage.atomic import draft_folder, publish, remove
+from mlx_dataprep.storage.hashing import file_sha256
 
 KIND = "shipped"
 _OTHER_FILES_BYTES = 2**26  # the tokenizer, mostly
@@ -48,6 +50,11 @@ def ship_with(writer: Writer, rows: list[ProofRow], provenance: Provenance, out:
             if proof.keeps_gain or not proof.may_be_rounding or precision == precisions[-1]:
                 break
             rejected[precision.name] = proof
+        if file_sha256(cargo.adapter.folder / ADAPTER) != provenance.adapter_sha256:
+            raise SourceError(
+                f"{cargo.adapter.folder} got new weights while it was being shipped. "
+                "Wait for the run to end, or ship a copy of the folder."
+            )
         shipment = result(precision, proof, rejected)
         if not shipment.ok:
             return shipment

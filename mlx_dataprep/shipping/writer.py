@@ -13,20 +13,11 @@ from mlx_dataprep.progress import Progress
 from mlx_dataprep.shipping.adapter import Adapter
 from mlx_dataprep.shipping.chat import ChatSetup
 from mlx_dataprep.shipping.checkpoint import Checkpoint
+from mlx_dataprep.shipping.options import FormatOptions
 from mlx_dataprep.shipping.original import find_original, first_difference
 from mlx_dataprep.shipping.proof import Cause, Mismatch, Precision
 from mlx_dataprep.shipping.readback import read_model
-from mlx_dataprep.shipping.readings import ProofRow, Reading, Runtime
-
-
-@dataclass(frozen=True)
-class FormatOptions:
-    """The flags that only some formats take."""
-
-    base: str | None = None
-    bits: int | None = None
-    base_gguf: str | None = None
-    quantize: str | None = None
+from mlx_dataprep.shipping.readings import LogProbs, ProofRow, Runtime
 
 
 @dataclass(frozen=True)
@@ -73,7 +64,7 @@ class Writer(ABC):
         """Check any other copy of the base model that the format builds on."""
         return None
 
-    def control(self, scratch: Path, precision: Precision, rows: list[ProofRow]) -> Reading | None:
+    def control(self, scratch: Path, precision: Precision, rows: list[ProofRow]) -> LogProbs | None:
         """Read the same export without the adapter. None if that is the trained model itself."""
         return None
 
@@ -93,7 +84,7 @@ class Writer(ABC):
 
     def hint(self, cause: Cause, precision: Precision) -> str:
         """The way forward from a failed proof."""
-        serve = [program("mlx_lm.server"), "--model", self.cargo.trained.files.id]
+        serve = [program("mlx_lm.server"), "--model", str(self.cargo.trained.files.folder)]
         serve += ["--adapter-path", str(self.cargo.adapter.folder)]
         return f"Try another --format, or serve the adapter as it is: {shlex.join(serve)}"
 
@@ -124,7 +115,7 @@ class OriginalWriter(Writer):
         message = f"{self.cargo.trained.files.id} was not made from {self.base.files.id}: {difference}."
         return Mismatch("another-base", message, "Name its original with --base, or use --format mlx.")
 
-    def control(self, scratch: Path, precision: Precision, rows: list[ProofRow]) -> Reading | None:
+    def control(self, scratch: Path, precision: Precision, rows: list[ProofRow]) -> LogProbs | None:
         return None if self._is_trained else read_model(self.base.load, rows, "the original model", self.progress)
 
     def hint(self, cause: Cause, precision: Precision) -> str:

@@ -1,6 +1,7 @@
 """What each format writes, judged by plain mlx-lm and by the formats' own conventions."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ from support import build_model
 
 from mlx_dataprep.commands.ship import ship
 from mlx_dataprep.commands.verify import verify
-from mlx_dataprep.errors import OutputError, UsageError
+from mlx_dataprep.errors import OutputError, SourceError, UsageError
 
 IDS = list(range(10, 40))
 
@@ -178,12 +179,24 @@ def test_a_folder_is_never_replaced_and_never_half_written(adapter):
         ship(adapter, format="mlx", out=adapter)
 
 
+def test_weights_that_a_run_saves_meanwhile_are_not_shipped(original):
+    adapter, later = build_adapter("adapter", original), build_adapter("later", original, seed=2)
+
+    def save(event):
+        if event.step == "Writing the weights" and not event.done:
+            os.replace(later / "adapters.safetensors", adapter / "adapters.safetensors")
+
+    with pytest.raises(SourceError, match="got new weights"):
+        ship(adapter, format="peft", progress=save)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"format": "guff"}, "Did you mean 'gguf'"),
         ({"format": "peft", "bits": 8}, "not --bits"),
         ({"format": "mlx", "bits": 7}, "--bits takes"),
+        ({"format": "mlx", "system": "Another"}, "as it was trained"),
     ],
 )
 def test_wrong_flags(adapter, options, message):

@@ -15,7 +15,7 @@ from mlx_dataprep.progress import SILENT
 from mlx_dataprep.shipping import proof, readback
 from mlx_dataprep.shipping.agreement import Agreement
 from mlx_dataprep.shipping.checkpoint import Checkpoint
-from mlx_dataprep.shipping.readings import Position, ProofRow
+from mlx_dataprep.shipping.readings import AnswerToken, ProofRow
 from mlx_dataprep.shipping.writers import writer_for
 
 WEIGHTS, PEFT_WEIGHTS = "model.safetensors", "adapter_model.safetensors"
@@ -139,7 +139,9 @@ def test_an_adapter_of_nan_is_refused(original):
 def test_layer_by_layer_equals_plain_mlx_lm(original, adapter, monkeypatch):
     monkeypatch.setattr(readback, "_BATCH_POSITIONS", 30)
     sequences = [list(range(9, 9 + length)) for length in (7, 12, 20)]
-    rows = [ProofRow("", [], None, ids, [Position(at, True, False) for at in (3, len(ids) - 1)]) for ids in sequences]
+    rows = [
+        ProofRow("", [], None, ids, [AnswerToken(at, True, False) for at in (3, len(ids) - 1)]) for ids in sequences
+    ]
     checkpoint = Checkpoint(ModelFiles("", None, original))
     reading = readback.read_model(lambda: checkpoint.load(adapter), rows, "", SILENT)
     plain = [logprobs(original, ids, adapter)[at - 1, ids[at]].item() for ids in sequences for at in (3, len(ids) - 1)]

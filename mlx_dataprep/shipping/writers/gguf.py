@@ -12,7 +12,7 @@ from mlx_dataprep.shipping.gguf_adapter import ForeignTensor, Placement, place_m
 from mlx_dataprep.shipping.gguf_file import ADDS_START, GgufFile, chat_metadata
 from mlx_dataprep.shipping.modelfile import go_template, modelfile
 from mlx_dataprep.shipping.proof import Cause, Mismatch, Precision
-from mlx_dataprep.shipping.readings import ProofRow, Reading, Runtime
+from mlx_dataprep.shipping.readings import LogProbs, ProofRow, Runtime
 from mlx_dataprep.shipping.writer import Writer
 
 _ADAPTER, _MODELFILE = "adapter.gguf", "Modelfile"
@@ -81,7 +81,7 @@ class GgufWriter(Writer):
         bits = _FLOATS.get(precision.name, precision.bits + 3) if self.options.quantize else 0
         return merged + max(self._file.size, bits * sum(each.n_elements for each in tensors.values()) // 8)
 
-    def control(self, scratch: Path, precision: Precision, rows: list[ProofRow]) -> Reading:
+    def control(self, scratch: Path, precision: Precision, rows: list[ProofRow]) -> LogProbs:
         model = self._file.path
         if self.options.quantize:
             self._quantize(model, model := scratch / "base.gguf", precision, "the base model")

@@ -26,7 +26,7 @@ from mlx_dataprep.shipping.checkpoint import (
 )
 from mlx_dataprep.shipping.proof import Cause, Precision
 from mlx_dataprep.shipping.readback import FolderRuntime, read_model
-from mlx_dataprep.shipping.readings import ProofRow, Reading, Runtime
+from mlx_dataprep.shipping.readings import LogProbs, ProofRow, Runtime
 from mlx_dataprep.shipping.writer import Writer
 
 _BITS = (2, 3, 4, 5, 6, 8, 16, 32)
@@ -59,7 +59,7 @@ class MlxWriter(Writer):
         self._write_model(folder, precision)
         self.cargo.chat.write(folder, self.base.files)
 
-    def control(self, scratch: Path, precision: Precision, rows: list[ProofRow]) -> Reading | None:
+    def control(self, scratch: Path, precision: Precision, rows: list[ProofRow]) -> LogProbs | None:
         if self.options.bits is None:
             return None
         self._write_model(scratch, precision, tuned=False)
