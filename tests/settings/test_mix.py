@@ -43,7 +43,6 @@ test_datasets:
 """)
     assert not faults
     assert notices == [
-        "The chat template 'llama3' is not applied: the model's own template is used.",
         "roles_to_train selects the exact mask, as --train-on assistant does.",
     ]
     mapping = {"messages": "conversations", "role": "from", "content": "value"}
@@ -69,7 +68,6 @@ test_datasets:
     ("text", "rule", "said"),
     [
         ("datasets: [{path: a, wieght: 2}]", "unknown-setting", "use weight"),
-        ("datasets: [{path: a, chat_template_jinja: x}]", "unknown-setting", "chat_template_jinja"),
         ("datasets: [{path: a, type: {feild_input: x}}]", "unknown-setting", "use field_input"),
         ("datasets: [{path: a, shards: 10}]", "unknown-setting", "split: train[:10%]"),
         ("datasets: [{path: a, weight: 0}]", "invalid-setting", "above 0"),

@@ -172,7 +172,7 @@ def test_a_workbook_that_expands_absurdly_is_refused(monkeypatch, bomb):
 
 @pytest.mark.parametrize(
     ("part", "said"),
-    [("rows.jsonl", "zip archive. Unpack"), ("word/document.xml", "Word"), ("xl/workbook.xml", "as a workbook")],
+    [("photo.jpg", "no data files"), ("word/document.xml", "Word"), ("xl/workbook.xml", "as a workbook")],
 )
 def test_other_archives_say_what_they_are(part, said):
     with pytest.raises(SourceError, match=said):
