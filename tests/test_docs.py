@@ -22,7 +22,8 @@ def blocks(page, language):
 
 
 def as_case(page):
-    is_slow = re.search(r"mlx.dataprep.(train|doctor --self)", "".join(blocks(page, "(?:sh|python)")))
+    commands = "".join(blocks(page, "(?:sh|python)"))
+    is_slow = re.search(r"mlx.dataprep.(train|doctor --self)", commands) or commands.count("mlx-dataprep") > 3
     return pytest.param(page, id=str(page.relative_to(ROOT / "docs")), marks=[pytest.mark.slow] if is_slow else [])
 
 

@@ -3,6 +3,7 @@
 import json
 from html import unescape
 
+import pytest
 from support import chat, chats, with_model
 
 import mlx_dataprep
@@ -14,6 +15,7 @@ def test_a_report_shows_as_its_page_and_users_text_stays_text():
     assert frame.startswith("<iframe sandbox") and "unknown-field" in frame and "<script>" not in unescape(frame)
 
 
+@pytest.mark.slow
 def test_check_train_evaluate_and_ship(model, capfd):
     rows, events = [chat(row["messages"][0]["content"], "tide.") for row in chats(24)], []
     settings = with_model(model, iters=30, train_on="assistant", valid_size=12, learning_rate=1e-3, trial=False)

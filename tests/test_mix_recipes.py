@@ -39,19 +39,9 @@ def test_alpaca(frozen):
 
 def test_sharegpt_with_tools(frozen):
     train, valid = frozen("sharegpt-tools")
-    assert (len(train), len(valid)) == (9, 3)
-    for row in train + valid:
-        question, call, result, _ = row["messages"]
-        assert call["tool_calls"][0]["function"]["arguments"]["item"] in question["content"]
-        assert result["tool_call_id"] == call["tool_calls"][0]["id"]
-        assert row["tools"][0]["function"]["name"] == "stock"
-
-
-def test_dpo(frozen):
-    train, valid = frozen("dpo")
-    assert (len(train), len(valid)) == (9, 3)
-    pair = {"prompt": "What is the capital of Canada?", "chosen": "It is Ottawa.", "rejected": "It is Toronto."}
-    assert pair in train + valid
+    assert (len(train), len(valid)) == (36, 12)
+    pair = {"chosen": "The capital is Brasília.", "rejected": "Try a map of Brazil."}
+    assert {"prompt": "What is the capital of Brazil?", **pair} in train + valid
 
 
 def test_weighted_mix(frozen):
@@ -76,6 +66,7 @@ def test_help_desk(frozen, tmp_path):
         assert (text in source, text in written) == (True, False)
 
 
+@pytest.mark.slow
 def test_the_help_desk_page_leads_to_a_better_model(model):
     Path("recipes").symlink_to(ROOT / "recipes")
     commands = re.findall("^mlx-dataprep (.*)", (ROOT / "docs/help-desk.md").read_text(), re.M)

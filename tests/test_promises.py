@@ -1,6 +1,8 @@
 """What was stored keeps opening, and what scripts rely on keeps its name."""
 
 import json
+import re
+from collections import Counter
 from pathlib import Path
 
 import typer.main
@@ -41,3 +43,9 @@ def test_no_public_name_is_gone():
         present[name] = [flag for each in command.params for flag in (*each.opts, *each.secondary_opts)]
     for owner, *names in map(str.split, (STORED / "public.txt").read_text().splitlines()[1:]):
         assert not set(names) - set(present[owner]), owner
+
+
+def test_no_two_classes_share_a_name():
+    sources = (path.read_text("utf-8") for path in Path(mlx_dataprep.__file__).parent.rglob("*.py"))
+    names = Counter(name for source in sources for name in re.findall(r"^class (\w+)", source, re.M))
+    assert [name for name, count in names.items() if count > 1] == []

@@ -7,10 +7,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from mlx_dataprep.objectives.shapes import BatchShape
-from mlx_dataprep.preflight.layout import Batching as Batching
-from mlx_dataprep.preflight.layout import BatchLayout, lay_out
-from mlx_dataprep.preflight.layout import trainer_order as trainer_order
-from mlx_dataprep.preflight.row_sizes import RowSizes as RowSizes
+from mlx_dataprep.preflight.layout import Batching, BatchLayout, lay_out
+from mlx_dataprep.preflight.row_sizes import RowSizes
 from mlx_dataprep.preflight.shape_choice import Shapes
 from mlx_dataprep.preflight.token_batches import Counts
 

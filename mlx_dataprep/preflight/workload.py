@@ -26,7 +26,7 @@ _GAIN = 0.95  # --loss auto takes the lean loss if it needs at most this share o
 _STOCK_VARIANTS = 3  # mlx-lm compiles an update's first, middle and last batch apart
 
 
-class Estimate(NamedTuple):
+class MemoryEstimate(NamedTuple):
     """The run's heaviest step."""
 
     step: Step
@@ -159,7 +159,7 @@ class Workload:
         return LossChoice(False, f"it would save under {1 - _GAIN:.0%} of the memory and of the arithmetic")
 
     @cached_property
-    def estimate(self) -> Estimate | str:
+    def estimate(self) -> MemoryEstimate | str:
         """The step with the highest peak, or why that is not known."""
         return self._estimate(lean=self.loss.lean)
 
@@ -217,7 +217,7 @@ class Workload:
             step = step._replace(checkpoint=trainer.grad_checkpoint, accumulates=accumulates, clips=clips)
         return [step._replace(shape=layout.shape(*batch, compiled=trains)) for batch in layout.heaviest()]
 
-    def _estimate(self, *, lean: bool) -> Estimate | str:
+    def _estimate(self, *, lean: bool) -> MemoryEstimate | str:
         if reason := self.blueprint.not_modelled or (self.blueprint.refusal and "the model cannot be tuned this way"):
             return reason
         steps, others = self.heaviest(self.main, lean=lean), []
@@ -235,7 +235,7 @@ class Workload:
             cost = self.estimator.cost(self.tuning, step)
             if isinstance(cost, str):
                 return cost
-            estimates.append(Estimate(step, cost))
+            estimates.append(MemoryEstimate(step, cost))
         return max(estimates, key=lambda estimate: estimate.cost.peak)
 
 

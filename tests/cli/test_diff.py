@@ -123,7 +123,7 @@ def test_changes_of_model_template_and_settings(model):
         return [each.name for each in result.settings]
 
     assert names(model=model) == []
-    assert names(mask_prompt=True, max_seq_length=99) == ["max_seq_length", "mask_prompt"]
+    assert names(mask_prompt=True, max_seq_length=99) == ["mask_prompt", "max_seq_length"]
     build_model(Path("tiny"), "prints-date")
     assert names() == ["template", "tokenizer"]
     build_model(Path("tiny"), hidden_size=16)

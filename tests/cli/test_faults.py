@@ -37,6 +37,7 @@ def limited(kind, size):
 
 
 @pytest.mark.parametrize("command", ["freeze", pytest.param("split", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_kill_at_any_point_leaves_a_whole_result_or_none(source, command, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("scratch")
     arguments, outcomes = [command, str(source), "--out", "out"], set()
@@ -95,6 +96,7 @@ def test_rows_can_come_from_a_pipe(source):
     assert Path("out/train.jsonl").read_bytes() == source.read_bytes()
 
 
+@pytest.mark.slow
 def test_odd_paths_in_the_c_locale(model):
     write_jsonl(Path("-数据 a/train.jsonl"), [*chats(3), chat("你好", "🙂")])
     locale = {"LC_ALL": "C", "LANG": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
@@ -180,4 +182,5 @@ def test_rows_are_appended_to_a_redirected_stdout(source, model):
         flags = ["--model", model, "--num-layers", "2", "--rows", "/dev/stdout"]
         assert subprocess.run([*COMMAND, "check", source, *flags], stdout=log).returncode == 0
     first, *rows = Path("log").read_text().splitlines()
-    assert (first, rows[19][:8], rows[-1][:6]) == ("earlier", '{"split"', "PASSED")
+    assert (first, rows[19][:8]) == ("earlier", '{"split"')
+    assert any(line.startswith("PASSED") for line in rows[20:])

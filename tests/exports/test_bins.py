@@ -169,7 +169,7 @@ def test_warnings_about_content_are_left_to_check_unless_named(export, model):
 def test_no_hint_says_to_do_nothing_beside_a_row_that_is_left_out(run, model):
     Path("a.jsonl").write_text('{"text": "a <|eos|> b"}\n\n{"text": ""}\n')
     said = run("export", "a.jsonl", "--format", "bin", "--model", model, "--out", "out")
-    assert "is left out" in said and "Nothing needs" not in said
+    assert "Left out." in said and "Nothing needs" not in said
 
 
 def test_documents_export_one_for_each_file(export, model, stream):

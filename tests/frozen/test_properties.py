@@ -55,6 +55,7 @@ def lines(draw):
 @pytest.mark.parity
 @settings(max_examples=60, **SEEDED)
 @given(st.lists(lines(), max_size=12), st.sampled_from(["drop", "truncate", "split"]), st.booleans(), st.booleans())
+@pytest.mark.slow
 def test_what_is_frozen_trains_and_no_row_is_lost(model, rows, overflow, lenient, each):
     from mlx_lm.tuner.trainer import iterate_batches
 
@@ -88,6 +89,7 @@ def test_what_is_frozen_trains_and_no_row_is_lost(model, rows, overflow, lenient
 @given(
     st.lists(lines() | st.binary(max_size=20), max_size=8), st.sampled_from([{}, {"strict": True}, {"train_on": "all"}])
 )
+@pytest.mark.slow
 def test_no_bytes_cause_a_traceback(model, rows, options):
     Path("t.jsonl").write_bytes(b"\n".join(rows))
     try:

@@ -24,6 +24,9 @@ def for_our_code(pretended, real):
 
 
 class MacSystem(ModuleType):
+    def __reduce__(self):  # the datasets library pickles `sys`
+        return __import__, ("sys",)
+
     platform = property(
         for_our_code(lambda _: "darwin", lambda module: vars(module)["platform"]),
         lambda module, name: None,  # a test that sets it gets a Mac all the same

@@ -6,8 +6,9 @@ import pytest
 from mlx_dataprep.objectives.sequences import MadeSequence, common_length, fork_of
 from mlx_dataprep.objectives.shapes import CheaperSteps
 from mlx_dataprep.preflight import shared_starts as starts_module
-from mlx_dataprep.preflight.batches import Batching, RowSizes, arrange, plan_pass
-from mlx_dataprep.preflight.row_sizes import two_sided_sizes
+from mlx_dataprep.preflight.batches import arrange, plan_pass
+from mlx_dataprep.preflight.layout import Batching
+from mlx_dataprep.preflight.row_sizes import RowSizes, two_sided_sizes
 from mlx_dataprep.preflight.shared_starts import family_numbers, shared_starts
 from mlx_dataprep.preflight.token_batches import EMPTY, MAX_SHAPES
 

@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 from mlx_dataprep.objectives.shapes import CheaperSteps
-from mlx_dataprep.preflight.batches import Batching, RowSizes, plan_pass
+from mlx_dataprep.preflight.batches import plan_pass
+from mlx_dataprep.preflight.layout import Batching
+from mlx_dataprep.preflight.row_sizes import RowSizes
 from mlx_dataprep.preflight.token_batches import EMPTY, MAX_SHAPES, token_batches
 
 

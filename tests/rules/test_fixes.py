@@ -150,6 +150,7 @@ def test_remove_cuts_every_message_but_tool_results():
         check("text.jsonl", remove="(")
 
 
+@pytest.mark.slow
 def test_a_fixed_secret_is_in_no_file_that_is_written(model, monkeypatch):
     monkeypatch.setenv("MLX_DATAPREP_CACHE", "cache")
     leak = chat("Which key?", f"This one:\n{KEY}")

@@ -63,7 +63,7 @@ ERRORS = [
 WARNINGS = [
     ("blank-line", b" \t"),
     ("byte-order-mark", b"\xef\xbb\xbf" + json.dumps(row(Q, A)).encode()),
-    ("unknown-field", row(Q, A, system="Be.")),
+    ("unknown-field", row(Q, A, source="web")),
     ("unknown-field", row(Q, assistant("So.", score=1))),
     ("invalid-tool-call", row(Q, assistant("", tool_calls=[CALL]), tools=[{"name": "other"}])),
     *(("mojibake", chat("Why?", text.encode().decode("cp1252"))) for text in ("it’s", "café", "привет", "中文", "🙂")),

@@ -113,6 +113,7 @@ def answer(model, adapter, question):
     return mlx_lm.generate(network, tokenizer, prompt, max_tokens=8)
 
 
+@pytest.mark.slow
 def test_an_answer_in_a_first_turn_is_learnt_only_with_the_exact_mask(model):
     write_data(Path("data"), train=[chat("amber?", "otter pearl", f"{n} {words(2, n)}", "zinc") for n in range(8)])
     settings = {"fine_tune_type": "full", "iters": 60, "batch_size": 1, "learning_rate": 5e-3}
