@@ -9,7 +9,7 @@ from mlx_dataprep.findings import plural, size_text
 from mlx_dataprep.preflight.fit import fitted_text
 from mlx_dataprep.preflight.weights import ADAPTER
 from mlx_dataprep.reports.curves import curves_text
-from mlx_dataprep.reports.next_commands import eval_command, resume_command, status_command, try_command
+from mlx_dataprep.reports.run_commands import eval_command, resume_command, status_command, try_command
 from mlx_dataprep.reports.sweep import sweep_lines
 from mlx_dataprep.runs.advice import advice
 from mlx_dataprep.runs.folder import LOG, losses

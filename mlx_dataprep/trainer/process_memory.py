@@ -4,7 +4,6 @@ import ctypes
 import os
 import re
 import resource
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,14 +12,11 @@ _RUSAGE_INFO_V4, _WORDS, _MAX_FOOTPRINT = 4, 37, 30
 
 
 def process_peak_bytes() -> int:
-    if sys.platform == "darwin":
-        # The resident size leaves out Metal's buffers; the footprint, which Activity Monitor shows, has them.
-        words = (ctypes.c_uint64 * _WORDS)()
-        with suppress(OSError, AttributeError):
-            ctypes.CDLL(None).proc_pid_rusage(os.getpid(), _RUSAGE_INFO_V4, words)
-        return max(words[_MAX_FOOTPRINT], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-    # On Linux, ru_maxrss starts from the peak of the parent process.
-    with suppress(OSError):
+    with suppress(OSError):  # Linux, whose ru_maxrss starts from the peak of the parent process
         if found := re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text(errors="replace")):
             return int(found[1]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    # On macOS the resident size leaves out Metal's buffers; the footprint, which Activity Monitor shows, has them.
+    words = (ctypes.c_uint64 * _WORDS)()
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL(None).proc_pid_rusage(os.getpid(), _RUSAGE_INFO_V4, words)
+    return max(words[_MAX_FOOTPRINT], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)

@@ -10,28 +10,22 @@ import msgspec
 from mlx_dataprep.errors import SourceError, UsageError
 from mlx_dataprep.preflight.weights import ADAPTER
 from mlx_dataprep.progress import Progress
+from mlx_dataprep.records import Json
 from mlx_dataprep.runs.base_model import model_identity
 from mlx_dataprep.runs.folder import RunFolder, losses
 from mlx_dataprep.runs.record import RECORD, Record
 from mlx_dataprep.runs.saved_run import SavedRun
 from mlx_dataprep.runs.state import BestSoFar, is_sound
-from mlx_dataprep.settings.command_line import as_flags
 from mlx_dataprep.settings.fields import Role
 from mlx_dataprep.settings.merge import flag_name, names_with
-from mlx_dataprep.trainer.job import SAME_BATCHES, SAME_OPTIMIZER, Job, ResumePoint
-from mlx_dataprep.training.earlier_choices import PLANNED_FROM
+from mlx_dataprep.trainer.job import SAME_BATCHES, SAME_OPTIMIZER, SAME_UPDATES, Job, ResumePoint
 from mlx_dataprep.training.launch import Launch
 
 _COPY = "frozen copy's id"
 _AFRESH = "To start afresh, use --overwrite in place of --resume, or another --adapter-path."
 _OTHER_BATCHES = "The batches will differ from the first part's, so some rows may be repeated or skipped."
-_WARNINGS = {
-    "batch_size": _OTHER_BATCHES,
-    "batch_tokens": _OTHER_BATCHES,
-    "seed": _OTHER_BATCHES,
-    "grad_accumulation_steps": "Gradients accumulated since the last update are dropped.",
-    "ranks": "Gradients accumulated since the last update are dropped.",
-}
+_OTHER_UPDATES = "Gradients accumulated since the last update are dropped."
+_LABELS = {"ranks": "The number of hosts", "start_counts_once": "The shared start under --order prefix"}
 
 
 def resume_run(run: Launch, progress: Progress) -> Launch:
@@ -39,11 +33,11 @@ def resume_run(run: Launch, progress: Progress) -> Launch:
     folder, record = run.folder, run.record
     if earlier := folder.unfinished_sweep():
         _refuse_changes(folder, earlier, record)
-        if _sweep_terms(earlier) != _sweep_terms(record):
-            flags = shlex.join(as_flags({"sweep": earlier.options.sweep}))
+        before, now = _sweep_terms(earlier), _sweep_terms(record)
+        if name := next((name for name in before if before[name] != now.get(name)), None):
             raise UsageError(
-                f"Cannot resume {folder.path}: its sweep has other candidates, batches or rounds. Repeat the first "
-                f"command, which had {flags} and {earlier.trainer.iters:,} iterations. {_AFRESH}"
+                f"Cannot resume the sweep in {folder.path} with other {name}: its candidates would not be compared "
+                f"alike. Repeat the first command, which 'mlx-dataprep status' prints. {_AFRESH}"
             )
         return _carried_over(run, earlier)
     point, earlier = resume_point(folder, record, run.job, progress), _adapter_record(folder)
@@ -52,9 +46,17 @@ def resume_run(run: Launch, progress: Progress) -> Launch:
     return resumed(_carried_over(run, earlier), point)
 
 
-def _sweep_terms(record: Record) -> list[Any]:
-    values = [record.value(name) for name in ("iters", "seed", "val_batches", *PLANNED_FROM)]
-    return [*values, [each.settings for each in record.sweep or ()]]
+def _sweep_terms(record: Record) -> Json:
+    """What must stay the same while a sweep goes on. --rank and --lora-scale are in `lora_parameters`."""
+    candidates = [each.settings for each in record.sweep or ()]
+    common = [name for name in names_with(Role.SWEEP) if name not in ("rank", "lora_scale", *candidates[0])]
+    names = (*common, "iters", "val_batches", "lora_parameters", "lr_schedule", "early_stop")
+    terms = {name: record.value(name) for name in names} | _state_settings(record) | {"keep_best": record.keep_best}
+    return {"candidates": candidates} | {f"{name} settings": value for name, value in terms.items()}
+
+
+def _state_settings(record: Record) -> Json:
+    return Job(record.trainer, record.options, ranks=record.ranks).state_settings
 
 
 def _carried_over(run: Launch, earlier: Record) -> Launch:
@@ -187,13 +189,18 @@ def _fixed_settings(record: Record) -> dict[str, Any]:
 
 
 def _warn_of_changes(earlier: Record, record: Record, progress: Progress) -> None:
-    before, now = (each.settings | each.settings["dataprep"] | {"ranks": each.ranks} for each in (earlier, record))
-    for name, consequence in _WARNINGS.items():
-        if before.get(name) != now.get(name) and not (name == "batch_size" and now.get("batch_tokens")):
-            label = "The number of hosts" if name == "ranks" else flag_name(name)
+    before, now = (_state_settings(each) | {"val_batches": each.trainer.val_batches} for each in (earlier, record))
+    consequences = dict.fromkeys(SAME_BATCHES, _OTHER_BATCHES) | dict.fromkeys(SAME_UPDATES, _OTHER_UPDATES)
+    for name, consequence in consequences.items():
+        if before[name] != now[name] and not (name == "batch_size" and now["batch_tokens"]):
+            label = _LABELS.get(name, flag_name(name))
             was, value = ("not set" if each.get(name) is None else each[name] for each in (before, now))
             progress.note(f"warning: {label} was {was}, and is now {value}. {consequence}")
-    changed = [flag_name(name) for name in ("val_batches", *SAME_BATCHES) if before.get(name) != now.get(name)]
+    changed = [
+        _LABELS.get(name, flag_name(name))
+        for name in ("val_batches", *SAME_BATCHES)
+        if before.get(name) != now.get(name)
+    ]
     if changed and earlier.keep_best and not before.get("val_batches") == now.get("val_batches") == -1:
         progress.note(
             f"warning: With another {changed[0]}, validation may take other rows. --keep-best then compares its losses"

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import msgspec
 
-from mlx_dataprep.errors import DataprepError
+from mlx_dataprep.errors import SourceError, UsageError
 from mlx_dataprep.preflight.weights import ADAPTER_CONFIG
 from mlx_dataprep.progress import SILENT
 from mlx_dataprep.records import Json
@@ -111,28 +111,30 @@ def _candidate_run(run: Launch, number: int, end: int) -> Launch:
     )
     record = msgspec.structs.replace(run.record, settings=recorded_settings(settings), sweep=None)
     own = Launch(job, record, str(folder.path))
-    with suppress(DataprepError):
+    try:
         point = resume_point(folder, record, job, SILENT)
-        rewind(folder, point)
-        return resumed(own, point)
-    remove(folder.path)
-    return own
+    except (UsageError, SourceError):  # it has nothing to resume from
+        remove(folder.path)
+        return own
+    rewind(folder, point)
+    return resumed(own, point)
 
 
 def _take_result(candidate: Candidate, run: Launch, ended: Ended) -> bool:
     """Enter how a candidate's round ended. Return False for an ending that is not the candidate's own doing."""
-    record, report, trained = ended.record, ended.report, losses(run.folder.metrics(), "train_loss")
+    record, report, metrics = ended.record, ended.report, run.folder.metrics()
+    trained = losses(metrics, "train_loss")
     candidate.curve = trained[:: -max(math.ceil(len(trained) / _CURVE_POINTS), 1)][::-1]
-    candidate.iterations = iterations_done(record, run.folder.metrics())
+    candidate.iterations = iterations_done(record, metrics)
     if report.outcome == "non-finite" or report.cause == "memory":
         candidate.outcome, candidate.val_loss = "out-of-memory" if report.cause else "non-finite", None
     elif report.outcome == "finished" and (values := report.last_validation):
-        loss = values["loss"]
-        if record.keep_best and record.best:
-            is_over = record.stopped_early or run.job.end == run.job.trainer.iters
-            loss = record.best.val_loss if is_over else min(loss, record.best.val_loss)
+        loss, accuracy = values["loss"], values.get("reward_accuracy")
+        is_over = record.stopped_early or run.job.end == run.job.trainer.iters
+        if record.keep_best and (best := record.best) and (is_over or best.val_loss < loss):
+            loss, accuracy = best.val_loss, dict(losses(metrics, "val_reward_accuracy")).get(best.iteration)
         candidate.val_loss, candidate.stopped_early = loss, record.stopped_early
-        candidate.rounds.append(Round(candidate.iterations, loss, values.get("reward_accuracy")))
+        candidate.rounds.append(Round(candidate.iterations, loss, accuracy))
     else:
         return False
     return True

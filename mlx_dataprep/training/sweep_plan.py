@@ -17,6 +17,7 @@ _MAX_CANDIDATES = 64
 _LADDER = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3)
 _FIELDS = TRAINER_FIELDS | OPTION_FIELDS
 _OTHER_NAMES = {"lr": "learning_rate", "scale": "lora_scale", "lora_rank": "rank"}
+_SHAPE = ("rank", "lora_scale", "num_layers", "fine_tune_type")  # of the adapter
 # The values that need the most memory, the heaviest first.
 _HEAVIEST_FIRST = ("full", "dora", "lora", "adam", "adamw", "muon", "sgd", "adafactor", -1)
 
@@ -66,8 +67,10 @@ def _value(name: str, word: str) -> Any:
 
 def for_planning(settings: Settings) -> Settings:
     """The settings with which a sweep is checked and tried out: those that need the most memory, at the lowest rate."""
-    values = {}
-    for name, listed in swept_values(settings).items():
+    values, swept = {}, swept_values(settings)
+    if settings.trainer.resume_adapter_file and (fixed := next((name for name in swept if name in _SHAPE), None)):
+        raise UsageError(f"--sweep cannot vary {fixed}: the adapter of --resume-adapter-file has its own. Remove one.")
+    for name, listed in swept.items():
         heaviest = next((value for value in _HEAVIEST_FIRST if value in listed), None)
         if listed:
             values[name] = heaviest or (max(listed) if isinstance(listed[0], int) else min(listed))

@@ -3,6 +3,7 @@ import re
 from importlib import metadata
 
 import psutil
+import pytest
 from support import cli
 
 TOKEN = "hf_notARealTokenAtAll"
@@ -19,8 +20,9 @@ def test_doctor_reports_this_machine_and_never_the_token():
     assert all(name in text.stdout for name in values)
 
 
+@pytest.mark.slow
 def test_the_self_test_trains_resumes_and_measures(tmp_path):
-    done = cli("doctor", "--self-test")
+    done = cli("doctor", "--self-test", env={"PYTHONPATH": ""})  # an imitated Mac would train the GPU's model on a CPU
     assert done.returncode == 0, done.stdout + done.stderr
     rows = {words[1]: words[0] for words in map(str.split, done.stdout.splitlines()) if len(words) > 1}
     assert all(rows[stage] == "ok" for stage in ("check", "trial", "train", "resume", "token-batches", "lean-loss"))

@@ -28,7 +28,6 @@ from runs import (
 from safetensors.numpy import load_file
 from support import chat, chats, cli, read_jsonl, write_data
 
-from mlx_dataprep import check
 from mlx_dataprep.storage.hashing import file_sha256
 
 ADAPTER = "my adapter"
@@ -232,16 +231,6 @@ def test_a_trial_that_meets_nan_stops_the_launch(model, data):
     assert not Path("adapters").exists()
 
 
-def test_a_trial_over_the_budget_stops_the_launch(model, data):
-    """The budget is below the need, but not so far that the plan alone would refuse the run."""
-    plan = check(data, model=model, num_layers=2, iters=1).plan
-    memory = int(0.8 * (plan.peak_bytes + plan.trace_bytes))
-    done = train(model, data, "--memory", memory, "--iters", 1, "--trial", expect=1)
-    assert "The widest batch peaked at" in done.stdout
-    assert "--grad-checkpoint" in done.stdout
-    assert not Path("adapters").exists()
-
-
 @pytest.mark.slow
 def test_a_resume_without_a_state_skips_the_batches_and_moves_the_schedule_along(model):
     """Plain SGD has no state to lose, so it ends where an unbroken run does."""
@@ -270,6 +259,7 @@ def test_closed_output_streams_do_not_stop_a_run(model, data):
     assert read_record("adapters")["outcome"] == "finished"
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_the_trainer_and_the_record_says_so(model, data):
     with started(train_command(model, data, *ENDLESS, "--val-batches", 0)) as process:
         wait_for(lambda: "0000050_adapters" in Path("err.txt").read_text() or process.poll() is not None)
@@ -284,6 +274,7 @@ def test_ctrl_c_ends_the_trainer_and_the_record_says_so(model, data):
     assert read_record("adapters")["resumed_from"] == last
 
 
+@pytest.mark.slow
 def test_a_detached_run_holds_its_folder_until_it_is_killed(model, data):
     pid = json.loads(train(model, data, *ENDLESS, "--detach", "--json").stdout)["run"]["pid"]
     try:

@@ -55,7 +55,8 @@ def weight_files(folder):
     return {name: content for name, content in contents(folder).items() if name.endswith(".safetensors")}
 
 
-@pytest.mark.parametrize("keep_best", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.slow
+@pytest.mark.parametrize("keep_best", [False, True])
 def test_a_resume_after_a_kill_equals_an_unbroken_run(model, keep_best):
     flags = ["--keep-best"] if keep_best else []
     with started(train_command(model, "data", "-c", "r.yaml", "--iters", 100000, *flags)) as process:

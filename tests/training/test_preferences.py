@@ -28,6 +28,7 @@ def _data(_isolated):
     write_data(Path("data"), train=pairs(6), valid=pairs(2, 50))
 
 
+@pytest.mark.slow
 def test_dpo_learns_and_resumes_exactly_with_the_stored_reference(model):
     whole = launched(model, adapter_path="whole", iters=8, **SETTINGS)
     assert (whole.objective, whole.options.beta) == ("dpo", 0.1)

@@ -38,6 +38,7 @@ def _data(_isolated):
     write_data(Path("data"), train=chats(4))
 
 
+@pytest.mark.slow
 def test_two_ranks_share_each_batch_and_produce_an_adapter(model):
     Path("hosts.json").write_text(json.dumps([{"ssh": "127.0.0.1", "ips": ["127.0.0.1"]}] * 2))
     train(model, "data", "--hostfile", "hosts.json", "--train-on", "assistant", "--iters", 2, "--learning-rate", 1e-3)
@@ -81,6 +82,7 @@ def test_an_ssh_prompt_fails_the_launch_with_a_way_forward(model, tmp_path):
     assert not Path("adapters").exists()
 
 
+@pytest.mark.slow
 def test_one_lost_rank_fails_the_run_and_leaves_no_process(model):
     with started(train_command(model, "data", *HOSTS, *ENDLESS, "--save-every", 1)) as process:
         wait_for(lambda: Path("adapters/adapters.safetensors").exists() or process.poll() is not None)

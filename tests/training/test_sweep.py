@@ -10,10 +10,12 @@ import pytest
 from runs import attempted, contents, launched, metric, read_record, run, summary, train, wait_for
 from support import chats, write_data
 
+from mlx_dataprep.commands.train import TrainListener, train_on
 from mlx_dataprep.errors import OutputError, UsageError
 from mlx_dataprep.runs.folder import RunFolder
 from mlx_dataprep.runs.record import Candidate, Round
 from mlx_dataprep.settings.merge import load_settings
+from mlx_dataprep.training.supervisor import claimed
 from mlx_dataprep.training.sweep import contenders
 from mlx_dataprep.training.sweep_plan import SweepPlan, for_planning, plan_rounds, plan_sweep, with_candidate
 
@@ -82,6 +84,26 @@ def test_a_swept_rate_scales_the_schedule():
 def test_a_sweep_that_cannot_work_is_refused(entry, words):
     with pytest.raises(UsageError, match=words):
         planned(entry)
+
+
+def test_the_shape_of_a_starting_adapter_cannot_be_swept():
+    assert planned("learning_rate", resume_adapter_file="sft.safetensors").candidates
+    with pytest.raises(UsageError, match="cannot vary rank"):
+        planned("rank=8,16", resume_adapter_file="sft.safetensors")
+
+
+@pytest.mark.parametrize("change", [{"learning_rate": 0.5}, {"grad_clip": 1.0}, {"keep_best": True}, {"iters": 9}])
+def test_an_unfinished_sweep_resumes_only_with_its_own_settings(model, change):
+    settings = {"sweep": "rank=2,4", "batch_size": 2, "iters": 8, "steps_per_eval": 2}
+    frozen = []
+    given = load_settings({"model": model, "num_layers": 2} | settings)
+    train_on(["data"], given, TrainListener(on_frozen=frozen.append), dry_run=True)
+    folder = RunFolder(Path("adapters"))
+    folder.begin(claimed(frozen[0].build().record))
+    folder.candidate(1).path.mkdir(parents=True)
+    assert attempted(model, resume=True, dry_run=True, **settings).ok
+    with pytest.raises(UsageError, match=f"other {next(iter(change))}"):
+        attempted(model, resume=True, dry_run=True, **settings | change)
 
 
 def test_a_sweep_needs_validation_rows(model):
