@@ -6,7 +6,7 @@ mkdir -p "${1:?Name a folder}"
 cd "$1"
 
 uv venv --quiet --seed --allow-existing --python 3.11 venv
-uv pip install --quiet --python venv/bin/python "${TORCH:-torch==2.13.0}" \
+uv pip install --quiet --python venv/bin/python torch==2.13.0 \
     transformers==5.27.1 peft==0.22.0 trl==1.20.0 sentencepiece
 
 micromamba create --yes --quiet --prefix "$PWD/llama.cpp" --channel conda-forge "llama.cpp=*=cpu*"

@@ -10,7 +10,7 @@ from typing import Any
 
 from mlx_dataprep.commands.check import AnyPath
 from mlx_dataprep.commands.eval_inputs import OpenedRun, open_rows
-from mlx_dataprep.errors import OutputError, SourceError, UsageError
+from mlx_dataprep.errors import OutputError, SourceError, UsageError, program
 from mlx_dataprep.evaluation.held_out import HeldOut, frozen_split
 from mlx_dataprep.evaluation.summary import read_summary
 from mlx_dataprep.frozen.manifest import is_sealed
@@ -98,8 +98,8 @@ def ship_run(
         progress.finish()
     if not shipment.ok:
         return replace(shipment, notes=notes)
-    notes += [*writer.notes, *_chat_notes(chat), *_evaluation_notes(provenance.evaluation)]
-    return replace(shipment, warnings=[*shipment.warnings, *_verdict_warnings(provenance.evaluation)], notes=notes)
+    notes += [*writer.notes, *_chat_notes(chat)]
+    return _with_verdict(replace(shipment, notes=notes), provenance.evaluation)
 
 
 def _unused_options(kind: type[Writer], options: FormatOptions) -> Iterator[str]:
@@ -169,13 +169,17 @@ def _provenance(run: SavedRun, copy: FrozenCopy | None, model: ModelFiles) -> Pr
     )
 
 
-def _evaluation_notes(evaluation: Json | None) -> Iterator[str]:
+def _with_verdict(shipment: Shipment, evaluation: Json | None) -> Shipment:
+    """Add what is known of the adapter's worth. One that did harm is not offered for upload."""
     if evaluation is None:
-        yield "The proof shows that this is the adapter. 'mlx-dataprep eval' shows whether the adapter is good."
-    elif not evaluation["answers"]:
-        yield "The last evaluation judged the adapter by its loss alone. Without --samples 0, 'eval' reads its answers."
-
-
-def _verdict_warnings(evaluation: Json | None) -> Iterator[str]:
-    if evaluation and evaluation["verdict"] != "better":
-        yield f"The adapter's last evaluation had the verdict {evaluation['verdict']!r}. The model card says so."
+        note = "The proof shows that this is the adapter. 'mlx-dataprep eval' shows whether the adapter is good."
+        return replace(shipment, notes=[*shipment.notes, note])
+    if (verdict := evaluation["verdict"]) == "better" and evaluation["answers"]:
+        return shipment
+    found = "judged only its loss, and no answer" if verdict == "better" else f"had the verdict {verdict!r}"
+    warnings = [*shipment.warnings, f"The adapter's last evaluation {found}. The model card says so."]
+    if verdict in ("better", "not-proven"):
+        return replace(shipment, warnings=warnings)
+    return replace(
+        shipment, warnings=warnings, next_commands=[[program("mlx-dataprep"), "eval", shipment.adapter_path]]
+    )

@@ -204,7 +204,7 @@ def _weights_mismatch(found: Agreement, allowed: float, precision: Precision, *,
             is_lost = found.kept < _LEAST_KEPT and not precision.is_quantized
             message = f"{at} it shows {max(found.kept, 0):.0%} of the adapter's effect."
             return Mismatch("lost-adapter" if is_lost else cause, message)
-    if precision.is_quantized and found.gap > _FAR and found.kept < WELL_KEPT:
+    if precision.is_quantized and found.gap > _FAR and found.kept < WELL_KEPT and found.loss_added > 0:
         harm = f"{found.gap:.3f} from the adapter's, and it keeps {max(found.kept, 0):.0%} of its effect"
         return Mismatch(cause, f"{at} its log-probabilities are {harm}.")
     if found.gap > allowed:

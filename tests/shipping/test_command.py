@@ -5,11 +5,13 @@ from pathlib import Path
 
 import pytest
 import yaml
+from adapters import build_adapter
 from runs import launched, run
 from support import assistant, build_model, chat, cli, system, user, write_data
 
 from mlx_dataprep.commands.ship import ship
 from mlx_dataprep.commands.verify import verify
+from mlx_dataprep.evaluation.summary import SUMMARY, adapter_hashes
 from mlx_dataprep.reports.shipment import shipment_text
 
 
@@ -25,6 +27,19 @@ def test_the_report_and_the_card(adapter, gentle, capfd):
     Path("My Model/adapter_config.json").write_text("{}")
     assert [problem.rule for problem in verify("My Model").problems] == ["changed-file"]
     assert "error too-coarse" in shipment_text(ship(gentle, format="mlx", bits=4))
+
+
+@pytest.mark.parametrize(
+    ("verdict", "answers", "on_card", "last"),
+    [("better", 0, "by its loss alone: **better**", "upload"), ("broken", 3, "rows: **broken**", "eval")],
+)
+def test_a_doubtful_evaluation_goes_along(original, verdict, answers, on_card, last):
+    adapter, scores = build_adapter("adapter", original), {"loss": 1.0, "metrics": {}}
+    summary = {"schema": 1, "verdict": verdict, "answers": answers, "base": scores, "adapter": scores}
+    (adapter / SUMMARY).write_text(json.dumps(summary | {"data": {"rows": 3}, "sha256": adapter_hashes(adapter)}))
+    result = ship(adapter, format="peft")
+    assert len(result.warnings) == 1 and result.next_commands[-1][1] == last
+    assert on_card in Path("shipped/README.md").read_text()
 
 
 @pytest.mark.slow
