@@ -24,6 +24,7 @@ def data(monkeypatch):
     return write_data(Path("data"), train=rows, valid=[rows[1], *chats(4)])
 
 
+@pytest.mark.slow
 def test_workers_engine_and_index_change_nothing(data, model):
     drop = ["invalid-json", "invalid-encoding", "invalid-record", "duplicate", "split-leak", "empty-content"]
     settings = with_model(model, mask_prompt=True, max_seq_length=160, overflow="truncate", cache=False)

@@ -24,6 +24,7 @@ def hub(model, monkeypatch, tmp_path):
         yield server
 
 
+@pytest.mark.slow
 def test_weights_come_only_after_a_pass_and_the_cache_serves_offline(hub):
     write_data(Path("bad"), train=[*chats(4), chat("a", "<|close|>")])
     write_data(Path("good"), train=chats(4))
