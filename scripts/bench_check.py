@@ -10,8 +10,8 @@ The parts:
   short   a check without a model, a repeated check, and the commands that must start quickly
   large   ten times the first --plain data, with the memory of all processes
 
-`long` gives the least CPU time spent on the row. Every other figure but `cpu` is the wall time of a whole process. mlx-lm's loop
-runs once over every row, and its token counts and offsets are compared with the check's.
+`long` gives the least CPU time spent on the row. Every other figure but `cpu` is the wall time of a whole process.
+mlx-lm's loop runs once over every row, and its token counts and offsets are compared with the check's.
 """
 
 import argparse

@@ -22,7 +22,7 @@ from mlx_dataprep.rules.template import prints_tool
 
 # A key that rows with the same verdict share, or None if only a full rendering can tell. Then the row's number of
 # tokens, its offset, its number of targets and its exact mask.
-Reading = tuple[bytes | None, int, int, int, Masked | None]
+MaskReading = tuple[bytes | None, int, int, int, Masked | None]
 _DIGITS_AS_LETTERS = str.maketrans("0123456789", "QRSTUVWXYZ")
 
 
@@ -50,7 +50,7 @@ class StockLayout:
     is_masked: bool
     is_prefix: bool
 
-    def read(self, batch: Encoded, at: int) -> Reading:
+    def read(self, batch: Encoded, at: int) -> MaskReading:
         """Read the row whose first part is text number `at` of the batch."""
         ids, bounds = batch
         start, cut, end = bounds[at : at + 3]
@@ -73,7 +73,7 @@ class ExactLayout:
     spans: list[tuple[Place, int]]  # where each trained turn starts, and its stop token's part
     trains_all: bool
 
-    def read(self, batch: Encoded, at: int) -> Reading:
+    def read(self, batch: Encoded, at: int) -> MaskReading:
         """Read the row whose first part is text number `at` of the batch."""
         ids, bounds = batch
         first, last = bounds[at], bounds[at + len(self.filler.formats)]
