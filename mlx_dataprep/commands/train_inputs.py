@@ -20,7 +20,12 @@ from mlx_dataprep.records import PAIRED, FrozenCopy, Kind
 from mlx_dataprep.runs.record import Candidate, Fit
 from mlx_dataprep.settings.merge import Settings, flag_name
 from mlx_dataprep.storage.paths import output_path, real_path
-from mlx_dataprep.training.earlier_choices import earlier_record, has_same_batches, with_earlier_choices
+from mlx_dataprep.training.earlier_choices import (
+    earlier_record,
+    has_same_batches,
+    with_earlier_choices,
+    with_starting_template,
+)
 from mlx_dataprep.training.launch import Launch, build_run
 from mlx_dataprep.training.stock import refuse_beyond_stock
 from mlx_dataprep.training.sweep_plan import SweepPlan, for_planning, plan_sweep
@@ -71,6 +76,8 @@ def training_settings(settings: Settings, progress: Progress = SILENT) -> Settin
                 f"{flag_name(name)} is for training, and only --test was asked for. Remove it, or add --train."
             )
         settings = settings.with_values(sweep=())
+    else:
+        settings = with_starting_template(settings, progress)
     refuse_beyond_stock(settings.options)
     return for_planning(with_earlier_choices(settings, progress))
 

@@ -1,10 +1,13 @@
-"""Gives a resume the choices that its first part made, before its data is checked and its run is planned."""
+"""Gives a run the choices of the one that it builds on, before its data is checked and its run is planned."""
 
 import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from mlx_dataprep.errors import SourceError
+from mlx_dataprep.model.chat_template import TEMPLATE_FILE
+from mlx_dataprep.model.templates import TEMPLATE_NAMES
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.runs.folder import RunFolder
 from mlx_dataprep.runs.record import Record
@@ -21,6 +24,23 @@ def earlier_record(settings: Settings) -> Record | None:
     with suppress(SourceError, OSError):
         return (folder.unfinished_sweep() or folder.adapter_record()) if settings.options.resume else None
     return None
+
+
+def with_starting_template(settings: Settings, progress: Progress) -> Settings:
+    """A run that starts from an adapter takes the --chat-template that the adapter has learned."""
+    start, record = settings.trainer.resume_adapter_file, None
+    with suppress(SourceError, OSError):
+        record = RunFolder(Path(start).parent).adapter_record() if start else None
+    if record is None or (learned := record.options.chat_template) == (given := settings.options.chat_template):
+        return settings
+    if given:
+        before = f"--chat-template {learned}" if learned else "the model's own template"
+        progress.note(f"warning: {start} was trained with {before}, and this run uses {given}.")
+        return settings
+    progress.note(f"{start} was trained with --chat-template {learned}, and so is this run.")
+    stored = Path(record.trainer.data or "", TEMPLATE_FILE)  # a template's own file may have changed since
+    name = str(stored) if learned not in TEMPLATE_NAMES and stored.is_file() else learned
+    return replace(settings.with_values(chat_template=name), given=settings.given | {"chat_template"})
 
 
 def with_earlier_choices(settings: Settings, progress: Progress) -> Settings:

@@ -91,6 +91,14 @@ def test_a_run_keeps_its_recorded_mask_under_a_recipe_that_selects_one(folder, t
     assert training_settings(load_settings({"resume": True}, "r.yaml")).options.train_on == train_on
 
 
+def test_a_run_takes_the_template_of_the_adapter_that_it_starts_from(folder):
+    folder.end(make_record(settings={"dataprep": {"chat_template": "plain"}}))
+    start = {"resume_adapter_file": "adapters/adapters.safetensors", "adapter_path": "next"}
+    assert training_settings(load_settings(start)).options.chat_template == "plain"
+    other = training_settings(load_settings(start | {"chat_template": "llama3"}), notes := Notes())
+    assert (other.options.chat_template, "warning" in notes.text) == ("llama3", True)
+
+
 def test_the_state_of_other_weights_is_not_used(folder):
     """A kill between a state and its weights leaves the previous pair whole."""
     job = Job(Trainer())
