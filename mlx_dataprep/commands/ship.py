@@ -12,7 +12,7 @@ from mlx_dataprep.commands.check import AnyPath
 from mlx_dataprep.commands.eval_inputs import OpenedRun, open_rows
 from mlx_dataprep.errors import OutputError, SourceError, UsageError, program
 from mlx_dataprep.evaluation.held_out import HeldOut, frozen_split
-from mlx_dataprep.evaluation.summary import read_summary
+from mlx_dataprep.evaluation.summary import SUMMARY, read_summary
 from mlx_dataprep.frozen.manifest import is_sealed
 from mlx_dataprep.model.files import ModelFiles
 from mlx_dataprep.model.reference import ReferenceEngine
@@ -27,6 +27,7 @@ from mlx_dataprep.shipping.card import Provenance
 from mlx_dataprep.shipping.chat import ChatSetup, shared_system
 from mlx_dataprep.shipping.checkpoint import Checkpoint
 from mlx_dataprep.shipping.options import SETTINGS, FormatOptions
+from mlx_dataprep.shipping.proof import Proof
 from mlx_dataprep.shipping.readings import choose_rows
 from mlx_dataprep.shipping.shipment import Shipment
 from mlx_dataprep.shipping.shipper import ship_with
@@ -99,7 +100,7 @@ def ship_run(
     if not shipment.ok:
         return replace(shipment, notes=notes)
     notes += [*writer.notes, *_chat_notes(chat)]
-    return _with_verdict(replace(shipment, notes=notes), provenance.evaluation)
+    return _with_verdict(replace(shipment, notes=notes), run, provenance.evaluation)
 
 
 def _unused_options(kind: type[Writer], options: FormatOptions) -> Iterator[str]:
@@ -169,11 +170,12 @@ def _provenance(run: SavedRun, copy: FrozenCopy | None, model: ModelFiles) -> Pr
     )
 
 
-def _with_verdict(shipment: Shipment, evaluation: Json | None) -> Shipment:
+def _with_verdict(shipment: Shipment, run: SavedRun, evaluation: Json | None) -> Shipment:
     """Add what is known of the adapter's worth. One that did harm is not offered for upload."""
     if evaluation is None:
         note = "The proof shows that this is the adapter. 'mlx-dataprep eval' shows whether the adapter is good."
-        return replace(shipment, notes=[*shipment.notes, note])
+        warnings = [*shipment.warnings, *_bad_signs(shipment.proof, run)]
+        return replace(shipment, warnings=warnings, notes=[*shipment.notes, note])
     if (verdict := evaluation["verdict"]) == "better" and evaluation["answers"]:
         return shipment
     found = "judged only its loss, and no answer" if verdict == "better" else f"had the verdict {verdict!r}"
@@ -183,3 +185,14 @@ def _with_verdict(shipment: Shipment, evaluation: Json | None) -> Shipment:
     return replace(
         shipment, warnings=warnings, next_commands=[[program("mlx-dataprep"), "eval", shipment.adapter_path]]
     )
+
+
+def _bad_signs(proof: Proof, run: SavedRun) -> Iterator[str]:
+    """What speaks against an adapter that has no evaluation."""
+    if (run.folder.path / SUMMARY).exists():
+        yield "The adapter has changed since its last evaluation, so the model card has none."
+    is_supervised = not run.record or run.record.objective == "sft"  # a preference run need not lower the loss
+    if is_supervised and proof.agreement and not proof.agreement.gain:
+        yield "On the proof's rows, the adapter's loss is no lower than the base model's."
+    if proof.stopping and proof.stopping.answers and not proof.stopping.adapter:
+        yield "The adapter stops at the end of none of the proof's answers, so the shipped model may run on."

@@ -52,7 +52,7 @@ def model_card(shipment: Shipment, provenance: Provenance, library: str, name: s
         "## Training",
         _table(("Setting", "Value"), _training(provenance)),
         "## Evaluation",
-        *_evaluation(provenance.evaluation),
+        *_evaluation(provenance.evaluation, provenance.frozen_id),
         "## Proof",
         _proof(shipment),
     ]
@@ -81,11 +81,13 @@ def _training(provenance: Provenance) -> Iterator[tuple[str, ...]]:
     yield "Adapter's SHA-256", f"`{provenance.adapter_sha256}`"
 
 
-def _evaluation(summary: Json | None) -> Iterator[str]:
+def _evaluation(summary: Json | None, frozen_id: str | None) -> Iterator[str]:
     if summary is None:
         yield "The adapter has not been evaluated."
         return
-    basis = f"on {summary['data']['rows']:,} held-out rows" + ("" if summary["answers"] else ", by its loss alone")
+    basis = f"on {summary['data']['rows']:,} held-out rows"
+    basis += " of other data" if summary["data"].get("frozen_id") != frozen_id else ""
+    basis += "" if summary["answers"] else ", by its loss alone"
     yield f"The verdict on the adapter, in MLX, {basis}: **{summary['verdict']}**."
     figures = [{"loss": {"value": summary[model]["loss"]}} | summary[model]["metrics"] for model in ("base", "adapter")]
     rows = ((f"`{name}`", *(_figure(each.get(name)) for each in figures)) for name in figures[1])

@@ -106,7 +106,7 @@ def test_llama_cpp(models, family):
     rows = [chat("amber birch?", "cedar delta."), chat("tide", "reed", "wren", "海は青い。" * 4)]
     adapter = build_adapter("adapter", models / family, system="Be brief.", rows=rows)
     result = ship(adapter, format="gguf", base_gguf=models / f"{family}.gguf")
-    assert result.ok and not result.warnings and result.proof.runtime == "llama-server"
+    assert result.ok and not result.proof.warnings and result.proof.runtime == "llama-server"
     assert result.proof.agreement.gap < 0.02 < result.proof.agreement.effect / 5
     assert set(result.files) == {"shipped-F16.gguf", "adapter.gguf", "Modelfile", "README.md"} and verify("shipped").ok
 

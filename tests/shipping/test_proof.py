@@ -128,6 +128,7 @@ def test_a_fine_tune_of_the_original_is_another_base(original, gentle, part, siz
 def test_an_adapter_that_changes_nothing_is_said_to(original):
     result = ship(build_adapter("adapter", original, strength=0), format="mlx")
     assert result.ok and "no more than rounding" in result.warnings[0]
+    assert "no lower than the base" in result.warnings[1] and "may run on" in result.warnings[2]
 
 
 def test_an_adapter_of_nan_is_refused(original):
