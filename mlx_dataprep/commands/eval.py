@@ -25,13 +25,14 @@ from mlx_dataprep.evaluation.results import Evaluation
 from mlx_dataprep.evaluation.scorers import Scorer, scorers_of
 from mlx_dataprep.evaluation.side_effects import BUILT_IN
 from mlx_dataprep.evaluation.statistics import LEVEL
-from mlx_dataprep.evaluation.summary import adapter_hashes, write_summary
+from mlx_dataprep.evaluation.summary import adapter_hashes, fuller_summary, write_summary
 from mlx_dataprep.evaluation.tasks import Task
 from mlx_dataprep.evaluation.user_scorers import load_function, user_scorer
 from mlx_dataprep.preflight.machine import Budget, find_budget, stated_budget
 from mlx_dataprep.progress import SILENT, Progress, ProgressCallback, reporting_to
 from mlx_dataprep.records import Example
 from mlx_dataprep.runs.folder import losses
+from mlx_dataprep.settings.command_line import as_flags
 from mlx_dataprep.settings.fields import Role
 from mlx_dataprep.settings.merge import Settings, flag_name, load_settings, names_with
 from mlx_dataprep.storage.cache import Cache
@@ -80,7 +81,7 @@ def evaluate_runs(
     budget = find_budget(given.options, Cache.open(given.options.cache), launching=True)
     runs = [OpenedRun.of(adapter, given, progress) for adapter in adapters]
     first, notes = runs[0], list[str]()
-    fused = _fused_check(first, request.fused, budget, progress) if request.fused else None
+    fused = _fused_check(first, request.fused, given, budget, progress) if request.fused else None
 
     with open_rows(first.run, given, first.copy, first.model, progress, notes) as (held_out, described):
         rows = settle_rows(runs, held_out, described, given, request, progress)
@@ -99,7 +100,7 @@ def evaluate_runs(
             hashes, assessment = adapter_hashes(run.run.folder.path), examiner.assess(run)
             result = _result(run, first, assessment, rows, request, notes)
             if len(runs) == 1:
-                write_summary(run.run.folder.path, result, hashes)
+                result = _recorded(run.run.folder.path, result, hashes, given, request)
             unmet = [objection for demand in demands for objection in demand.objections(result)]
             ranked.append(assessment.ranked(assessment.with_demands(result, unmet)))
     result = ranked[0].result if len(ranked) == 1 else rank(ranked, rows.groups)
@@ -138,10 +139,12 @@ def _validate_names(demands: list[Requirement], scorers: list[Scorer], rows: Set
         demand.validate(names, ["base", "adapter", *filter(others.get, others)])
 
 
-def _fused_check(run: OpenedRun, path: str, budget: Budget, progress: Progress) -> FusedCheck:
+def _fused_check(run: OpenedRun, path: str, given: Settings, budget: Budget, progress: Progress) -> FusedCheck:
     """The hint names a new folder, since a shipped one is never written over."""
     fused = find_fused(path, run.model, budget, progress)
     command = ["mlx-dataprep", "ship", run.name, "--format", "mlx", "--out", f"{fused.folder.name}-again"]
+    needed = ("model", "revision", "trust_remote_code", "chat_template", "data", *names_with(Role.READING))
+    command += as_flags({name: given.value(name) for name in needed if given.value(name)})
     return FusedCheck(fused, run.model, shlex.join(command))
 
 
@@ -186,11 +189,26 @@ def _result(
     )
 
 
+def _recorded(
+    folder: Path, result: Evaluation, hashes: dict[str, str], given: Settings, request: EvalRequest
+) -> Evaluation:
+    """Keep the result for the model card, unless it tested less than the last one, or not as the run was trained."""
+    fuller = fuller_summary(folder, result)
+    is_softened = result.ok and (request.task == "text" or not given.flags.isdisjoint(names_with(Role.TOKENS)))
+    if not fuller and not is_softened:
+        write_summary(folder, result, hashes)
+    elif fuller and result.ok and fuller.get("verdict") != "better":
+        earlier = f"An earlier eval of these weights judged {fuller['answers']:,} answers, and its verdict was"
+        warning = f"{earlier} {fuller.get('verdict')}. The model card keeps that verdict."
+        return replace(result, warnings=[warning, *result.warnings])
+    return result
+
+
 def _run_notes(run: OpenedRun, first: OpenedRun, rows: SettledRows) -> Iterator[str]:
     record = run.run.record
     if record and (record.keep_best or record.sweep) and rows.described["split"] == "valid":
         yield "These rows also chose the weights, which flatters them. Hold out a test split with --test-size."
-    if rows.objective.is_preference and first.run.started_from:
+    if rows.objective.is_preference and first.run.started_from and run.model.folder == first.model.folder:
         yield f"The base is the model with the adapter that the run started from, {first.run.started_from[0].file}."
     names = (*names_with(Role.ROWS), "train_on", "mask_prompt", "max_seq_length", "objective")
     own, used = ({name: each.run.stored.get(name) or None for name in names} for each in (run, first))

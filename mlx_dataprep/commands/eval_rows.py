@@ -16,6 +16,7 @@ from mlx_dataprep.evaluation.tasks import Task, detect_task, last_answers
 from mlx_dataprep.evaluation.training_rows import find_overlap
 from mlx_dataprep.findings import plural
 from mlx_dataprep.objectives.objective import Objective, choose_objective
+from mlx_dataprep.objectives.preferences import PREFERENCES
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.records import PAIRED, Example, Json, Kind
 from mlx_dataprep.rules.answer_labels import label_of
@@ -73,7 +74,7 @@ def settle_rows(
     if seen:
         warnings.append(
             f"{whose} was trained on {seen:,} of these {plural(held_out.rows, 'row')}, so they are left out. "
-            "'mlx-dataprep check' finds such rows before a run."
+            "Others may be near copies: 'mlx-dataprep check TRAIN HELD_OUT --near-duplicates 0.8' finds those."
         )
     if alike:
         warnings.append(
@@ -103,7 +104,7 @@ def settle_rows(
 def _objective(run: OpenedRun, held_out: HeldOut, path: str) -> Objective:
     record, kind = run.run.record, held_out.kind
     if record and record.objective != "sft":
-        if kind is not (Kind.KTO if record.objective == "kto" else Kind.PREFERENCE):
+        if kind is not PREFERENCES[record.objective].kind:
             raise UsageError(
                 f"{path} holds {kind.label} rows, and the run's loss, {record.objective}, needs rows like those "
                 "that it trained on. Name such --data, and measure other rows with --general."

@@ -143,7 +143,11 @@ class Assessment:
     def _scores(self, name: str) -> ModelScores:
         sheet, measured = self.sheets[name], self.measured.get(name)
         scores = ModelScores(
-            **sheet.rates, answers=len(sheet.answered), metrics=sheet.metrics, confusion=sheet.confusion
+            **sheet.rates,
+            answers=len(sheet.answered),
+            cut_off=sheet.cut_off,
+            metrics=sheet.metrics,
+            confusion=sheet.confusion,
         )
         if measured is None:
             return scores

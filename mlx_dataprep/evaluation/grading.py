@@ -33,6 +33,10 @@ class AnswerSheet:
     def answered(self) -> list[tuple[Prompt, StoredAnswer]]:
         return [(prompt, answer) for prompt, answer in zip(self.prompts, self.answers, strict=True) if answer]
 
+    @property
+    def cut_off(self) -> int:
+        return sum(answer.cut_off for _, answer in self.answered)
+
     @cached_property
     def scores(self) -> dict[str, Values]:
         """By metric, each prompt's score. NaN where there is none."""

@@ -16,7 +16,7 @@ from mlx_dataprep.objectives.comparison import refusals
 from mlx_dataprep.objectives.lean_loss import trained_positions
 from mlx_dataprep.objectives.objective import Objective
 from mlx_dataprep.objectives.shapes import CheaperSteps
-from mlx_dataprep.preflight.batches import Batching
+from mlx_dataprep.preflight.layout import Batching
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.trainer.batches import Batcher
 

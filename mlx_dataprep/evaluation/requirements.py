@@ -29,6 +29,7 @@ class Requirement:
     part: str
     sign: str
     limit: float
+    is_percent: bool  # a gain is then a share of the base model's loss
 
     @classmethod
     def parse(cls, text: str) -> "Requirement":
@@ -38,7 +39,7 @@ class Requirement:
             )
         limit = float(found["limit"]) / (100 if found["percent"] else 1)
         model, part = found["model"] and found["model"].lower(), (found["part"] or "value").lower()
-        return cls(text.strip(), model, found["name"].lower(), part, found["sign"], limit)
+        return cls(text.strip(), model, found["name"].lower(), part, found["sign"], limit, bool(found["percent"]))
 
     def validate(self, metrics: Collection[str], models: Collection[str]) -> None:
         """Refuse a demand on something that will not be measured, before the long work."""
@@ -48,6 +49,8 @@ class Requirement:
                 f"--require names {self.name!r}, which is not measured here.{did_you_mean(self.name, known)} "
                 f"Name one of {', '.join(known)}, or another --task."
             )
+        if self.is_percent and self.name in ("loss", "drift"):
+            raise UsageError(f"--require takes {self.name} as a plain number, not as a percentage. Remove the %.")
         if self.model and self.model not in models:
             raise UsageError(f"--require names the model {self.model!r}. Only these are measured: {', '.join(models)}.")
 
@@ -56,7 +59,7 @@ class Requirement:
         for model in ["adapter"] if self.name in _OF_THE_ADAPTER else filter(result.scores.__contains__, models):
             figure, whose = self._figure(result, model), f"--require '{self.text}' fails for {model}"
             value, count = asdict(figure)[self.part], result.scores[model].answers
-            cut = sum(sample.answers[model].cut_off for sample in result.samples if model in sample.answers)
+            cut = result.scores[model].cut_off
             if cut > _MOST_UNJUDGED * count and self.name not in ("loss", "reward_accuracy", *_OF_THE_ADAPTER):
                 yield Objection(
                     "not-proven", f"{whose}: {cut:,} of {count:,} answers were cut off. Raise --max-tokens."
@@ -69,8 +72,10 @@ class Requirement:
 
     def _figure(self, result: Evaluation, model: str) -> Interval:
         scores, effects, gain = result.scores[model], result.side_effects, result.gain
+        unit = (result.base.loss or 1) if self.is_percent else 1
+        value, low, high = (each and each / unit for each in (gain.value, gain.low, gain.high))
         figures = {name.lower(): each for name, each in scores.metrics.items()} | {
-            "gain": Interval(gain.value, gain.low, gain.high),
+            "gain": Interval(value, low, high),
             "drift": Interval(effects.drift),
             "forgetting": effects.forgetting.rise if effects.forgetting else Interval(),
         }

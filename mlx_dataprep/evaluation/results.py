@@ -41,6 +41,7 @@ class ModelScores:
     right_tool: float | None = None
     valid_calls: float | None = None
     answers: int = 0
+    cut_off: int = 0  # those of them that --max-tokens left unjudged
     metrics: dict[str, Interval] = field(default_factory=dict)
     confusion: Confusion | None = None
 

@@ -1,4 +1,4 @@
-"""Hashes of what a row says, whatever its format, key order, letter case or spacing."""
+"""Hashes of what a row says, whatever its format, key order, letter case, spacing or punctuation."""
 
 import json
 import re
@@ -12,6 +12,7 @@ from mlx_dataprep.records import Example, Message
 from mlx_dataprep.rules.answers import visible_answer
 
 _LONG_ANSWER, _LONG_SENTENCE = 80, 40  # with this many characters, they do not recur by chance
+_PUNCTUATION = re.compile(r"""[.,;:!?"'`()‘’“”„«»。、「」]""")  # but no sign of arithmetic
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|[。\n]")
 
 
@@ -61,7 +62,7 @@ def _text_of(message: Message) -> str:
 
 
 def _folded(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".!? ")
+    return " ".join(_PUNCTUATION.sub(" ", unicodedata.normalize("NFKC", text).casefold()).split())
 
 
 def _hash(*parts: Any) -> int:

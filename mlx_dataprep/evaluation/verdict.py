@@ -135,11 +135,14 @@ def task_objections(adapter: AnswerSheet, base: AnswerSheet, level: float = LEVE
             f"{base.mean(name):.3f}. Read the answers with --report; a lower --learning-rate changes the model less.",
         )
     name = "right_tool" if adapter.task == "calls" else MAIN_METRIC[adapter.task]
-    if adapter.task == "label":
+    if adapter.task != "text" and 2 * adapter.cut_off > len(adapter.answered):
+        yield Objection("not-proven", "Most answers do not fit within --max-tokens, so they were not judged. Raise it.")
+    elif adapter.task == "label":
         yield from _majority_objections(adapter, level)
     elif adapter.mean(name) == 0:
         yield Objection("not-proven", f"The adapter's {name} is 0: it gets nothing right. {_TRAIN_MORE}")
-    elif adapter.task in ("number", "json") and ignores_prompts(adapter):
+    elif adapter.task != "text" and ignores_prompts(adapter):
+        name = MAIN_METRIC[adapter.task]
         yield Objection(
             "not-proven",
             f"The adapter's {name}, {adapter.mean(name):.3f}, could be luck: its answers score about as well against "
@@ -186,10 +189,8 @@ def reward_objections(accuracy: float | None, guess: float) -> Iterator[Objectio
 
 def _majority_objections(sheet: AnswerSheet, level: float) -> Iterator[Objection]:
     """A model that has learned only which labels exist lowers the loss a great deal."""
-    labels, accuracy = sheet.labels, sheet.mean("accuracy")
-    if accuracy is None or labels.majority is None:
-        yield Objection("not-proven", "No label fits within --max-tokens, so none could be judged. Raise it.")
-    elif labels.majority == 1:
+    labels, accuracy = sheet.labels, sheet.mean("accuracy") or 0
+    if labels.majority is None or labels.majority == 1:
         more = "Answer more rows with --samples, hold rows out with --stratify, or name others with --data."
         yield Objection("not-proven", f"All the answered rows have one label, so a constant answer is right. {more}")
     elif accuracy <= labels.majority:

@@ -34,8 +34,7 @@ def verdict_line(result: Evaluation) -> str:
     if (name := main_metric(result)) and name != "chrf":
         before, after = (figure(each.metrics[name].value) for each in (result.base, result.adapter))
         text += f"; {name} {before} and {after}"
-    is_answered = any(not each.answers["adapter"].cut_off for each in result.samples if "adapter" in each.answers)
-    text += "" if is_answered else "; only the loss was judged"
+    text += "" if result.adapter.answers > result.adapter.cut_off else "; only the loss was judged"
     warnings = f"; {plural(len(result.warnings), 'warning')}" if result.warnings else ""
     subject = f"{result.best} is " if result.candidates else ""
     return f"{'PASSED' if result.ok else 'FAILED'}: {subject}{result.verdict}. {text}{warnings}."
@@ -123,8 +122,8 @@ def lead_sentence(result: Evaluation) -> str:
         return ""
     by = f"Its lead over {lead.over} in {lead.metric}, {estimate_text(lead.difference)},"
     other = next(each for each in result.candidates if each.adapter_path == lead.over)
-    if other.verdict != result.verdict and lead.within_chance:
-        return f"Best: {result.best}, by its verdict. {by} is within chance."
+    if other.verdict != result.verdict and (lead.difference.value or 0) <= 0:
+        return f"Best: {result.best}, by its verdict alone. It has no lead over {lead.over} in {lead.metric}."
     return f"Best: {result.best}. {by} is {'within' if lead.within_chance else 'beyond'} chance."
 
 

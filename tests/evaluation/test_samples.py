@@ -73,7 +73,7 @@ def test_trained_rows_are_found_in_another_shape():
     long = words(30)
     trained = [chat("a", "b", "c", "d"), chat("start", "x", "Tell me.", long), {"text": f"{words(12, 1)}. {long}."}]
     held = [
-        {"messages": [system("Be brief."), user("A"), assistant("b.")]},
+        {"messages": [system("Be brief."), user('"A,"'), assistant("b.")]},
         chat("Tell me.", long),
         {"text": f"{long}. New."},
         chat("a", "other"),

@@ -160,7 +160,7 @@ def test_an_answer_that_the_limit_cut_off_is_not_judged():
     graded = sheet("text", ["The one", "The other"] * 2, cut)
     assert graded.rates["stop_rate"] is None and values(graded)["chrf"] is None
     assert verdict_on("text", ["The one", "The other"] * 2, cut) == "better"
-    assert verdict_on("label", ["a b", "a c"] * 2, cut) == "not-proven"
+    assert {verdict_on(task, ["1", "2"] * 2, cut) for task in ("label", "number", "json", "calls")} == {"not-proven"}
 
 
 def test_an_adapter_that_learned_only_the_form():
@@ -174,6 +174,13 @@ def test_an_adapter_that_learned_only_the_form():
     base = sheet("text", texts, ["?"] * 12)
     assert any(cautions.task_warnings(sheet("text", texts, texts[::-1]), base))
     assert not any(cautions.task_warnings(sheet("text", texts, texts), base))
+
+
+def test_the_right_tool_with_made_up_arguments_is_not_proven():
+    due = [Prompt(n, [1], [1], "", "", tools=TOOLS, calls=[Call("tide", {"days": n})]) for n in range(12)]
+    for shift, expected in ((0, "better"), (50, "not-proven")):
+        made = [stored("a", calls=[Call("tide", {"days": n + shift})], call="valid") for n in range(12)]
+        assert verdict_on("calls", due, made) == expected
 
 
 def test_a_label_that_is_never_right_is_named():

@@ -37,7 +37,9 @@ def test_a_classifier_that_works(labeller, capsys):
     assert evaluation_text(result, colour=False).endswith("mlx-dataprep ship labeller --format mlx --out shipped")
     assert "Confusion matrix" in evaluation_page(result)
 
+    assert evaluate(labeller, write_jsonl(Path("new.jsonl"), tickets(3, 66)), max_tokens=4).ok
     summary = read_summary(labeller)
+    assert (summary["data"]["file"], summary["answers"]) == ("valid.jsonl", 24)
     assert summary["adapter"]["metrics"]["accuracy"]["value"] == 1 and "wren" not in json.dumps(summary)
     change_weights(labeller, lambda each: each * 2)
     assert read_summary(labeller) is None
@@ -77,6 +79,11 @@ def test_an_adapter_that_has_learned_only_which_labels_exist_fails(classifier):
     assert evaluate(folder, samples=0).ok
     result = evaluate(folder, max_tokens=4)
     assert result.verdict in ("broken", "not-proven") and result.gain.low > 0
+
+    # A look at the loss alone does not erase that. The loss fell by more than 0.9, but not by 90%.
+    again = evaluate(folder, samples=0, require=["gain>=90%", f"gain>={result.gain.relative - 0.01:.0%}"])
+    assert read_summary(folder)["verdict"] == result.verdict and result.verdict in again.warnings[0]
+    assert result.gain.value > 0.9 and len(again.failures) == 1
 
 
 def test_rows_that_were_trained_on_are_left_out(classifier, labeller):
