@@ -22,6 +22,7 @@ from mlx_dataprep.judging.policy import RuleSet
 from mlx_dataprep.model.chat_template import stored_template
 from mlx_dataprep.model.files import ModelFiles
 from mlx_dataprep.model.templates import TEMPLATE_NAMES, find_template
+from mlx_dataprep.preflight.weights import ADAPTER
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.records import FrozenCopy, Json, Kind
 from mlx_dataprep.rules.answer_schema import AnswerSchema
@@ -30,8 +31,10 @@ from mlx_dataprep.rules.row_settings import RowSettings
 from mlx_dataprep.runs.base_model import find_base_model
 from mlx_dataprep.runs.record import RECORD
 from mlx_dataprep.runs.saved_run import SavedRun, open_run
+from mlx_dataprep.runs.state import read_state
 from mlx_dataprep.settings.fields import Role
 from mlx_dataprep.settings.merge import Settings, load_settings, names_with
+from mlx_dataprep.storage.hashing import file_sha256
 from mlx_dataprep.storage.scratch import scratch_folder
 
 _BEST_SPLIT_FIRST = ("test", "valid", "train")
@@ -91,6 +94,16 @@ class OpenedRun:
             return AnswerSchema(schema)
         named = self.run.stored.get("answer_schema")
         return AnswerSchema.read(str(next(filter(Path.is_file, self.run.places(named)), named))) if named else None
+
+    @property
+    def has_foreign_weights(self) -> bool:
+        """Whether the weights are none that the run saved. Only a run that kept its last weights can tell."""
+        folder, record = self.run.folder, self.run.record
+        if not record or record.outcome != "finished" or record.keep_best or record.sweep:
+            return False
+        saved = {state.weights_sha256 for path in folder.path.glob("resume-*.state") if (state := read_state(path))}
+        own = file_sha256(folder.path / ADAPTER)
+        return bool(saved) and own not in saved and own not in map(file_sha256, folder.checkpoints().values())
 
     def training_files(self, progress: Progress) -> list[TrainingFile | None]:
         """The run's own training data, then that of each adapter that it started from. None if it is not here."""

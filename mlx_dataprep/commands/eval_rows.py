@@ -71,6 +71,12 @@ def settle_rows(
             "Name rows that it has not seen with --data."
         )
     warnings = [_unchecked(name, own[0] is None) for name, own in files.items() if None in own]
+    warnings += [
+        f"The weights in {run.name} are none that its run saved, so they may have been trained on these rows. "
+        "Evaluate them in the folder of the run that made them."
+        for run in runs
+        if run.has_foreign_weights
+    ]
     if seen:
         warnings.append(
             f"{whose} was trained on {seen:,} of these {plural(held_out.rows, 'row')}, so they are left out. "

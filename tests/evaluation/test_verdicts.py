@@ -70,6 +70,7 @@ def test_a_worthless_adapter_fails_on_its_loss(labeller, change, expected):
     change_weights(labeller, change)
     result = evaluate(labeller, samples=0)
     assert (result.verdict, result.adapter.stop_rate) == (expected, None)
+    assert "none that its run saved" in result.warnings[0]
     assert "only the loss was judged" in evaluation_text(result, colour=False) and "FAILED" in evaluation_page(result)
     json.dumps(result.to_json(), allow_nan=False)
 
