@@ -103,17 +103,26 @@ class Assessment:
         found = found or list(verdict.answer_loss_objections(base.answer_loss, adapter.answer_loss))
         broken = list(verdict.broken_objections("the adapter", sheet, self.sheets["base"]))
         # A preference says which answer is better, and not that the chosen one is the only right one.
-        if not broken and not (self.exam.objective.is_preference and sheet.task == "text"):
-            found += verdict.task_objections(sheet, self.sheets["base"], self.level)
+        if not (self.exam.objective.is_preference and sheet.task == "text"):
+            on_task = verdict.task_objections(sheet, self.sheets["base"], self.level)
+            found += [each for each in on_task if each.verdict == "worse" or not broken]
+        if len(sheet.answered) == sheet.cut_off:  # only answers can show that such a model still works
+            found += [Objection("not-proven", text) for text in self._collapse]
         if adapter.reward_accuracy is not None and not found:
             guess = self._baselines.get("majority", 0.5) if self.exam.objective.is_labelled else 0.5
             found += verdict.reward_objections(float(adapter.reward_accuracy.mean()), guess)
         return broken + found
 
+    @property
+    def _collapse(self) -> list[str]:
+        likelihoods = (self.measured[name].likelihood for name in ("base", "adapter"))
+        return list(verdict.collapse_warnings(*likelihoods)) if self.exam.objective.is_preference else []
+
     def _warnings(self, passes: bool) -> Iterator[str]:
         sheet, base = self.sheets["adapter"], self.sheets["base"]
         if not any(verdict.broken_objections("", sheet, base)):
             yield from cautions.fault_warnings("the adapter", sheet, base)
+        yield from self._collapse if len(sheet.answered) > sheet.cut_off else ()
         yield from cautions.cut_off_warnings(sheet, self.max_tokens)
         yield from cautions.few_rows_warnings(self._gain, self.held_out.rows)
         yield from cautions.few_answers_warnings(sheet, self.held_out.rows)

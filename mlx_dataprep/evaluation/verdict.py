@@ -23,6 +23,7 @@ MORE_ROWS = "Hold out more with --test-size, or name them with --data."
 _NEARLY_ALL, _MOST_OTHERS = 0.9, 0.8
 _LEAST_ANSWERS = 3  # fewer cannot show that a model always does something
 _SHUFFLES = 8
+_TRAIN_LESS = "Lower --learning-rate, or for preferences raise --beta."
 _TRAIN_MORE = "Train for longer, or with a higher --learning-rate."
 _FAULTS = {
     "is empty": ("are empty", "Look at what is trained with 'mlx-dataprep show', or lower --learning-rate."),
@@ -99,7 +100,9 @@ def broken_objections(label: str, sheet: AnswerSheet, base: AnswerSheet | None =
     faults, total = count_faults(sheet, base), len(sheet.answered)
     judged = sum(not answer.cut_off or bool(fault_of(prompt, answer)) for prompt, answer in sheet.answered)
     if 2 * faults.total() > judged >= min(total, _LEAST_ANSWERS):
-        hint = _FAULTS[faults.most_common(1)[0][0]][1]
+        fault = faults.most_common(1)[0][0]
+        is_new = base and fault != "prints its turn end" and 2 * count_faults(base).total() <= total
+        hint = f"The base model mostly does not, so training did this. {_TRAIN_LESS}" if is_new else _FAULTS[fault][1]
         yield Objection("broken", f"Of {plural(total, 'answer')} by {label}, {faults_text(faults)}. {hint}")
     elif same := _same_answers(sheet):
         yield Objection(
@@ -184,6 +187,15 @@ def reward_objections(accuracy: float | None, guess: float) -> Iterator[Objectio
         yield Objection(
             "not-proven",
             f"The adapter's reward_accuracy, {accuracy:.3f}, does not beat the {guess:.3f} of a guess. {_TRAIN_MORE}",
+        )
+
+
+def collapse_warnings(base: Losses, adapter: Losses) -> Iterator[str]:
+    """A preference's loss also falls when both answers become unlikely, as long as the rejected one falls further."""
+    if base.mean and adapter.mean and adapter.mean > max(2 * base.mean, base.mean + 1):
+        yield (
+            f"The chosen answers became far less likely: their loss per token rose from {base.mean:.3f} to "
+            f"{adapter.mean:.3f}. Read the adapter's answers, with --samples 20 or more. {_TRAIN_LESS}"
         )
 
 

@@ -10,6 +10,7 @@ from support import TOOLS, calling, chat, words
 
 from mlx_dataprep.evaluation import cautions, verdict
 from mlx_dataprep.evaluation.calls import Call
+from mlx_dataprep.evaluation.exam import Losses
 from mlx_dataprep.evaluation.held_out import spread
 from mlx_dataprep.evaluation.numbers import final_number
 from mlx_dataprep.evaluation.samples import Prompt
@@ -181,6 +182,13 @@ def test_the_right_tool_with_made_up_arguments_is_not_proven():
     for shift, expected in ((0, "better"), (50, "not-proven")):
         made = [stored("a", calls=[Call("tide", {"days": n + shift})], call="valid") for n in range(12)]
         assert verdict_on("calls", due, made) == expected
+
+
+def test_chosen_answers_that_became_far_less_likely_are_told():
+    def warns(before, after):
+        return any(verdict.collapse_warnings(*(Losses(np.array([each]), np.ones(1)) for each in (before, after))))
+
+    assert warns(0.2, 6.8) and not warns(0.2, 0.6) and not warns(6.0, 7.5)
 
 
 def test_a_label_that_is_never_right_is_named():
