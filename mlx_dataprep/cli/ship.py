@@ -13,7 +13,7 @@ from mlx_dataprep.shipping.options import SETTINGS, FormatOptions
 from mlx_dataprep.shipping.writers import FORMATS
 
 
-@with_settings(*SETTINGS)
+@with_settings(*SETTINGS, hidden=("chat_template",))  # only for a run whose frozen copy is gone
 def ship(
     adapter: Annotated[str, typer.Argument(metavar="ADAPTER_DIR", help="The run's --adapter-path.")] = "adapters",
     *,
