@@ -71,6 +71,7 @@ class Suggestion:
     rows_fixed: int = 0
     rows_dropped: int = 0
     rows_split: int = 0
+    rows_truncated: int = 0
     rows_moved: int = 0  # to another split
     fixed: dict[str, int] = field(default_factory=dict)  # rows, by rule
     dropped: dict[str, int] = field(default_factory=dict)

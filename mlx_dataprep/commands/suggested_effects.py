@@ -17,13 +17,18 @@ _COPIES = ("duplicate", "split-leak")
 
 
 def loses_most_rows(passed: Checked, failed: Checked) -> bool:
-    """Whether the suggestion would pass by leaving out most of the data. Copies are no loss."""
+    """Whether the suggestion would pass by leaving out most of the data. Copies are no loss.
+
+    For length it may leave out up to two thirds, since a note then names the limit that keeps them.
+    """
     table, rejected = passed.table, passed.selection.rejected
     asked = {*_COPIES, *failed.policy.drop}
     is_no_loss = table.row_faults.rows_with(
         lambda fault: fault.rule in asked and passed.policy.leaves_out(fault), len(table)
     )
-    return bool((rejected & ~is_no_loss).sum() > passed.selection.rows - rejected.sum())
+    is_long = table.row_faults.rows_with(lambda fault: fault.rule in ("too-long", "prompt-cut"), len(table))
+    lost, kept = rejected & ~is_no_loss, passed.selection.rows - rejected.sum()
+    return bool((lost & ~is_long).sum() > kept or lost.sum() > 2 * kept)
 
 
 def described(found: Recheck, given: Settings, longest: int) -> Suggestion:
@@ -36,6 +41,7 @@ def described(found: Recheck, given: Settings, longest: int) -> Suggestion:
         rows_fixed=report.changes.get("fixed", 0),
         rows_dropped=report.changes.get("rejected", 0),
         rows_split=report.changes.get("split", 0),
+        rows_truncated=report.changes.get("truncated", 0),
         rows_moved=_moved(checked) if found.changes.keys() & {"resplit", "valid_size", "test_size"} else 0,
         fixed=report.fixed,
         dropped=report.dropped,
@@ -69,6 +75,8 @@ def _leak_notes(found: Recheck) -> list[str]:
 def _length_notes(found: Recheck, longest: int) -> list[str]:
     loses_turns = "split" in found.checked.report.changes and Kind.CHAT in found.kinds
     loss = "An answer in a later part of a split conversation is trained without the turns before that part. "
+    if "truncated" in found.checked.report.changes:
+        loses_turns, loss = True, "A truncated row keeps its last question, and is trained without the oldest turns. "
     return [f"{loss * loses_turns}--max-seq-length {longest} would keep every row whole."] if longest else []
 
 

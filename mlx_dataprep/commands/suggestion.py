@@ -21,6 +21,7 @@ from mlx_dataprep.commands.trials import MOST_ROUNDS, Recheck, Rechecker
 from mlx_dataprep.errors import DataprepError
 from mlx_dataprep.findings import Fault, Remedy
 from mlx_dataprep.judging.policy import ALWAYS_LEFT_OUT
+from mlx_dataprep.records import PAIRED
 from mlx_dataprep.rules.registry import Reads, edits_in, remedies_of, rules, safe_remedy
 
 
@@ -115,8 +116,15 @@ class _Search:
     def _fit_long_rows(self) -> None:
         """Splitting loses no text. A row that it cannot fit is left out, since what to cut is the user's choice."""
         self.longest = int(self._now.checked.table["tokens"].max())
-        trial = self._try(self._now, overflow="split")
-        self._now = trial if "split" in trial.checked.report.changes else self._try(self._now, overflow="drop")
+        before = self._now
+        trial = self._try(before, overflow="split")
+        self._now = trial if "split" in trial.checked.report.changes else self._try(before, overflow="drop")
+        if before.kinds.intersection(PAIRED):
+            # A pair cannot be split. Like a later part of a split chat, it can lose old turns and keep its question.
+            drop = tuple(dict.fromkeys([*before.resolved.settings.options.drop, "prompt-cut"]))
+            trial = self._try(before, overflow="truncate", drop=drop)
+            if trial.checked.selection.rejected.sum() < self._now.checked.selection.rejected.sum():
+                self._now = trial
 
     def _drop(self) -> None:
         """Drop as few rules as cover the rows that still have errors. A drop can uncover more, such as a duplicate."""

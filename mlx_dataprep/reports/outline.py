@@ -217,6 +217,7 @@ def _effects(suggestion: Suggestion) -> Iterator[str]:
         (suggestion.rows_fixed, "fixed", suggestion.fixed),
         (suggestion.rows_dropped, "dropped", suggestion.dropped),
         (suggestion.rows_split, "split", {}),
+        (suggestion.rows_truncated, "truncated", {}),
         (suggestion.rows_moved, "moved to another split", {}),
     ]
     done = [f"{count:,} {verb}" + f" ({_counted(by_rule)})" * bool(by_rule) for count, verb, by_rule in counts if count]

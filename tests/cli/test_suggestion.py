@@ -239,6 +239,15 @@ def test_it_says_when_a_few_split_conversations_dominate(model):
     assert "without the turns before" in suggestion.notes[0] and f"--max-seq-length {longest} " in suggestion.notes[0]
 
 
+def test_a_long_pair_may_lose_old_turns_but_no_part_of_its_question(model):
+    prompts = [["A?"], ["B?"], [words(99), "So.", "C?"], [words(99)]]
+    sides = {"chosen": [assistant("Yes.")], "rejected": [assistant("No.")]}
+    rows = [{"prompt": chat(*texts)["messages"], **sides} for texts in prompts]
+    suggestion = follow(write_jsonl(Path("t.jsonl"), rows), **with_model(model, max_seq_length=64))
+    assert suggestion.args == ["--overflow", "truncate", "--drop", "prompt-cut"]
+    assert (suggestion.rows_truncated, suggestion.rows_dropped) == (1, 1)
+
+
 def test_it_does_not_pass_by_dropping_most_rows():
     empty = [chat(f"{n}?", " ") for n in range(5)]
     assert check(write_jsonl(Path("t.jsonl"), [*chats(4), *empty])).suggestion is None
