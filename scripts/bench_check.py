@@ -1,4 +1,4 @@
-"""Times `mlx-dataprep check`, beside mlx-lm's own loop, and prints the table of docs/performance.md.
+"""Times `mlx-dataprep check`, beside mlx-lm's own loop, and prints the table of docs/reference/performance.md.
 
     python scripts/bench_check.py --plain CHATS.jsonl MODEL --agent AGENT.jsonl MODEL [--only PART...]
 

@@ -5,5 +5,5 @@ cd "$(dirname "$0")/.."
 bash scripts/setup.sh
 .venv/bin/mlx-dataprep train -c recipes/quickstart.yaml "$@"
 if [ $# -eq 0 ]; then  # arguments can put the adapter elsewhere, or train none
-  exec .venv/bin/mlx-dataprep eval adapters/quickstart
+  exec .venv/bin/mlx-dataprep eval adapters/quickstart --max-tokens 16
 fi

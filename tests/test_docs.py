@@ -58,7 +58,7 @@ def test_links():
 
 
 def test_the_rules_page_is_current():
-    assert (ROOT / "docs" / "rules.md").read_text("utf-8") == rule_manual(), "run scripts/write_rules_doc.py"
+    assert (ROOT / "docs/reference/rules.md").read_text("utf-8") == rule_manual(), "run scripts/write_rules_doc.py"
 
 
 def test_the_public_names_exist_and_are_documented():

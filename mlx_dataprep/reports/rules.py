@@ -14,7 +14,7 @@ _INTRODUCTION = """\
 
 An error blocks `freeze` and `train`. A warning can spoil the model, and is named in the verdict; a harmless one gets a
 single line. Both have the severity `warning` in JSON. `mlx-dataprep explain RULE` prints the same text with an example,
-and [fixing data](fixing.md) explains `--fix`, `--drop`, `--allow` and `--deny`.
+and [fixing data](../fixing.md) explains `--fix`, `--drop`, `--allow` and `--deny`.
 
 - `--strict` takes only rows of `messages` with a `role` and non-blank text: an optional `system`, then `user` and
   `assistant` in turn, in UTF-8 JSONL without a byte-order mark or blank lines, 256 KiB a line. Each breach is an error.
@@ -56,7 +56,7 @@ def rule_list() -> Iterator[str]:
 
 
 def rule_manual() -> str:
-    """The whole of docs/rules.md."""
+    """The whole of docs/reference/rules.md."""
     lines = [_INTRODUCTION]
     for stage, own in groupby(rules().values(), lambda rule: rule.reads.value):
         lines += ["", f"## {stage}", "", "| Rule | Finds | Harm | Fix |", "|---|---|---|---|"]
