@@ -210,9 +210,9 @@ def random_sequences(lengths, shared, objective):
 def own_step(work, lengths, shared):
     """What `train` runs under an exact mask, as replacements for mlx-lm's `train` and `evaluate`."""
     import mlx.core as mx
-    from mlx_dataprep.trainer.step import TrainingStep
 
     from mlx_dataprep.objectives.checkpointing import checkpoint_layers
+    from mlx_dataprep.trainer.step import TrainingStep
 
     batcher = Batcher(random_sequences(lengths, shared, work.objective), work.objective, work.batching)
     trainer = work.trainer
