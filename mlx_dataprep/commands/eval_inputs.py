@@ -135,8 +135,8 @@ def open_rows(
     """Yield the rows to evaluate on, and a description of them for the result."""
     settings, data = run.row_settings(given), given.trainer.data
     if copy and (not data or (os.path.isdir(data) and os.path.samefile(data, copy.path))):
-        files = copy.manifest["files"]
-        split = next((name for name in ("test", "valid") if files.get(f"{name}.jsonl", {}).get("rows")), None)
+        filled = {name for name, entry in copy.manifest["files"].items() if entry.get("rows")}
+        split = next((name for name in ("test", "valid") if f"{name}.jsonl" in filled), None)
         if split is None:
             raise UsageError("The run has no test or validation split. Name rows that it did not train on with --data.")
         data = str(copy.path)
