@@ -111,7 +111,7 @@ def run_check(
 
         run = RunPlan(settings)
         if planning and "invalid-setting" in rule_set.names:
-            run = plan_run(resolved, table, selection, cache, launching=launching)
+            run = plan_run(resolved, table, selection, cache, training=training, launching=launching)
         settings = run.settings
         staged = (fault for each in inputs if each.staged for fault in each.staged.faults)
         early = [*settings.faults, *request.faults, *staged]

@@ -1,7 +1,7 @@
 """Plans the training run from the checked rows' lengths."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -60,7 +60,7 @@ class RunPlan:
 
 
 def plan_run(
-    resolved: ResolvedData, table: RowTable, selection: Selection, cache: Cache, *, launching: bool
+    resolved: ResolvedData, table: RowTable, selection: Selection, cache: Cache, *, training: bool, launching: bool
 ) -> RunPlan:
     """Judge the settings and, with a model, plan batches, memory and disk."""
     settings, model = resolved.settings, resolved.model
@@ -103,7 +103,11 @@ def plan_run(
         faults += _row_faults(result.chosen, table, distinct(np.concatenate(used)))
     if "train" in (work := result.chosen).used:
         faults += start_faults(table, rendered["train"], splits["train"], work.batching(), objective, work.settings)
-    return _run_plan(result, faults)
+    planned = _run_plan(result, faults)
+    if paired and not training and settings.given.isdisjoint(("objective", "machine", "memory", "fit")):
+        # Nothing says that these pairs are for our trainer, so what would stop its run is only a warning.
+        return replace(planned, faults=[*faults, *(fault._replace(soft=True) for fault in result.faults)])
+    return planned
 
 
 def _run_plan(result: "Preflight", faults: list[Fault]) -> RunPlan:

@@ -8,6 +8,8 @@ import pytest
 from runs import read_record, run
 from support import cli, words, write_jsonl
 
+from mlx_dataprep import check
+
 PAIRS = [{"prompt": f"{n} {words(3, n)}?", "chosen": words(3, -n), "rejected": words(3, 99 + n)} for n in range(1, 13)]
 
 
@@ -19,6 +21,11 @@ def test_the_command_carries_the_runs_settings():
     )
     assert done["download"] is None
     assert all(any(word in note for note in done["notes"]) for word in ("lowered to 2", "Replace MODEL"))
+
+
+def test_a_run_setting_blocks_pairs_only_where_they_are_for_our_trainer(model):
+    warned, refused = (check(PAIRS, model=model, **flags) for flags in ({}, {"objective": "dpo"}))
+    assert warned.ok and warned.counts == refused.counts and refused.errors  # the model has fewer than 16 layers
 
 
 @pytest.mark.slow
