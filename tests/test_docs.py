@@ -21,13 +21,8 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
 
 
-def as_case(page):
-    commands = "".join(blocks(page, "(?:sh|python)"))
-    is_slow = re.search(r"mlx.dataprep.(train|doctor --self)", commands) or commands.count("mlx-dataprep") > 3
-    return pytest.param(page, id=str(page.relative_to(ROOT / "docs")), marks=[pytest.mark.slow] if is_slow else [])
-
-
-@pytest.mark.parametrize("page", [as_case(page) for page in PAGES if blocks(page, "(?:sh|python)")])
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "(?:sh|python)")], ids=lambda page: page.stem)
 def test_the_commands_of_a_page_run(page, model, monkeypatch):
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=":")
     monkeypatch.setenv("MODEL", str(model))

@@ -39,6 +39,16 @@ def test_alpaca(frozen):
 
 def test_sharegpt_with_tools(frozen):
     train, valid = frozen("sharegpt-tools")
+    assert (len(train), len(valid)) == (9, 3)
+    for row in train + valid:
+        question, call, result, _ = row["messages"]
+        assert call["tool_calls"][0]["function"]["arguments"]["item"] in question["content"]
+        assert result["tool_call_id"] == call["tool_calls"][0]["id"]
+        assert row["tools"][0]["function"]["name"] == "stock"
+
+
+def test_dpo(frozen):
+    train, valid = frozen("dpo")
     assert (len(train), len(valid)) == (36, 12)
     pair = {"chosen": "The capital is Brasília.", "rejected": "Try a map of Brazil."}
     assert {"prompt": "What is the capital of Brazil?", **pair} in train + valid

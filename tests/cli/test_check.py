@@ -73,6 +73,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.slow
 def test_reports_quote_rows_only_on_request_and_as_text(model):
     rows = [chat(SECRET, "b"), chat(SECRET, "b") | {"<img>\x1b": 1}, *chats(3)]
     command = ["check", write_jsonl(Path("<b>.jsonl"), rows), "--model", model, "--num-layers", 2, "--report"]
@@ -91,6 +92,7 @@ def test_reports_quote_rows_only_on_request_and_as_text(model):
     assert "&lt;b&gt;.jsonl:2" in Path("quoted.md").read_text()
 
 
+@pytest.mark.slow
 def test_show_marks_each_part_when_piped_and_colours_it_on_a_terminal(model):
     data = write_jsonl(Path("t.jsonl"), [b"", chat(SECRET, "汉字 " + words(40))])
     command = ["show", data, "--line", 2, "--model", model, "--mask-prompt", "--max-seq-length", 48]

@@ -137,6 +137,7 @@ def long_line(path, start):
         ("a.jsonl.zst", lambda path: path.write_bytes(zstandard.compress(b"\n" * 10**7) * 2000), "expands"),
     ],
 )
+@pytest.mark.slow
 def test_boundless_input_is_refused_within_a_gibibyte(name, write, said):
     write(Path(name))
     result = cli(

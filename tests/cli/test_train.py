@@ -155,6 +155,7 @@ def test_the_last_lines_try_and_evaluate_the_adapter(finished):
     assert tried.returncode == 0, tried.stderr
 
 
+@pytest.mark.slow
 def test_a_test_alone_reports_the_loss_and_leaves_the_adapter(copied, model):
     before = contents(copied)
     document = json.loads(train(model, "data", "--test", "--mask-prompt", "--json").stdout)
@@ -176,6 +177,7 @@ def test_one_changed_byte_in_a_frozen_copy_stops_the_run(finished, model):
     assert not Path("adapters").exists()
 
 
+@pytest.mark.slow
 def test_a_users_own_file_is_not_taken_for_a_record(model, data):
     Path("metrics.jsonl").write_text("mine")
     assert "would replace metrics.jsonl" in train(model, data, "--adapter-path", ".", "--iters", 1, expect=2).stderr
@@ -208,6 +210,7 @@ def test_a_run_driven_to_nan_keeps_its_last_good_adapter(copied, model):
     assert (last["iteration"], last["train_loss"]) == (6, None)
 
 
+@pytest.mark.slow
 def test_a_run_that_never_has_sound_weights_leaves_the_old_adapter(copied, model):
     """The first update overflows the model, and is to be saved before any loss shows that."""
     before = contents(copied)
@@ -217,6 +220,7 @@ def test_a_run_that_never_has_sound_weights_leaves_the_old_adapter(copied, model
     assert cli("status").returncode == 3
 
 
+@pytest.mark.slow
 def test_starting_from_a_folders_own_weights_loses_none_of_its_files(copied, model):
     before = contents(copied)
     Path("r.yaml").write_text("lora_parameters: {rank: 4, scale: 10.0, dropout: 0.0}")
@@ -225,6 +229,7 @@ def test_starting_from_a_folders_own_weights_loses_none_of_its_files(copied, mod
     assert (read_record(copied)["saved_iteration"], list(copied.glob("0*"))) == (1, [])
 
 
+@pytest.mark.slow
 def test_a_trial_that_meets_nan_stops_the_launch(model, data):
     done = train(model, data, "--learning-rate", 1e30, "--trial", expect=3)
     assert "The trial failed. The training loss is" in done.stdout
@@ -253,6 +258,7 @@ def test_a_resume_without_a_state_skips_the_batches_and_moves_the_schedule_along
     assert "8 iterations already" in train(model, *flags, "--resume").stdout
 
 
+@pytest.mark.slow
 def test_closed_output_streams_do_not_stop_a_run(model, data):
     command = shlex.join(train_command(model, data, "--iters", 1))
     assert run(["/bin/sh", "-c", f"{command} >&- 2>&-"]).returncode == 0

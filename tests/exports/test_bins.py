@@ -37,6 +37,7 @@ def test_splits_hold_exactly_the_tokenizers_ids(export, run, model, stream):
     assert TEXTS[25] in run("show", "out/val.bin")
 
 
+@pytest.mark.slow
 def test_workers_on_a_fast_engine_keep_the_order_and_the_lines(export, model, stream):
     texts = [f"{n} {TEXTS[n % 30] * 20}" for n in range(4500)]
     write_jsonl(Path("big.jsonl"), [*({"text": text} for text in texts), {"text": ""}])

@@ -72,6 +72,7 @@ def judged(engine, record, **settings):
 @pytest.mark.parametrize("settings", [{"mask_prompt": True}, {"train_on": "assistant", "overflow": "split"}], ids=str)
 @pytest.mark.parametrize("template", [WITH_TOKENS, WITH_IDS], ids=["control tokens", "none"])
 @pytest.mark.parametrize("kind", ROWS)
+@pytest.mark.slow
 def test_four_times_the_row_takes_about_four_times_the_work(model_with, kind, template, settings):
     engine, work = engine_of(model_with(template)), []
     for size in (100, 400):

@@ -14,6 +14,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, database=None)
 @given(VALUES, st.booleans())
 def test_agrees_with_the_standard_library(value, escaped):
