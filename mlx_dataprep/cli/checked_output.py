@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import typer
 
@@ -25,17 +24,13 @@ from mlx_dataprep.settings.merge import Settings
 from mlx_dataprep.storage.paths import output_path, real_path
 
 
-def report_json(report: Report, frozen: FrozenCopy | None = None) -> dict[str, Any]:
-    return FreezeResult(report, frozen).to_json()
-
-
 def print_report(
     report: Report, output: Output, frozen: FrozenCopy | None = None, settings: Settings | None = None
 ) -> None:
     """With the `settings` that made `frozen`, the text ends with the command that trains on it."""
     console.progress.finish()
     if output.as_json:
-        console.say_json(report_json(report, frozen))
+        console.say_json(FreezeResult(report, frozen).to_json())
     else:
         outcome = f"Frozen copy: {frozen.path}" if frozen else ""
         text = report_text(report, console.use_colour(), outcome, ["mlx-dataprep", *sys.argv[1:]])
