@@ -11,6 +11,7 @@ import mlx.core as mx
 from mlx.utils import tree_map
 
 from mlx_dataprep.objectives.caches import caches_in
+from mlx_dataprep.objectives.modes import in_modes, modes_of
 
 Function = Callable[..., Any]
 
@@ -20,13 +21,14 @@ def checkpoint_layers(model: Any, transform: Callable[[Function], Function] = mx
     plain: Any = type(model.layers[0])
 
     def call(layer: Any, *arguments: Any, **named: Any) -> Any:
-        caches = caches_in([arguments, named])
+        caches, modes = caches_in([arguments, named]), modes_of(layer)
 
         def run(weights: Any, contents: list[Any], arguments: Any, named: Any) -> Any:
             own = layer.trainable_parameters()
             layer.update(weights)
             _fill(caches, contents)
-            output = plain.__call__(layer, *arguments, **named)
+            with in_modes(modes):  # by the backward pass, a loss that turned dropout off has turned it on again
+                output = plain.__call__(layer, *arguments, **named)
             layer.update(own)
             return output, tree_map(_distinct, _contents(caches))
 

@@ -12,11 +12,11 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 
 from mlx_dataprep.errors import first_line
 from mlx_dataprep.objectives.gated_delta import CHUNK, in_chunks, with_kernel
+from mlx_dataprep.objectives.modes import without_dropout
 
 Form = Literal["kernel", "chunks"]
 _MODULE = "mlx_lm.models.gated_delta"
@@ -79,15 +79,8 @@ def delta_heads(model: Any) -> set[DeltaHeads]:
         shapes.add(DeltaHeads(k.shape[2], k.shape[3], v.shape[2], v.shape[3], g.ndim == 4))
         return plain(q, k, v, g, beta, state, mask)
 
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        for module, _ in modes:
-            module._set_training_mode(not isinstance(module, nn.Dropout))
-        with replaced(record):
-            model(mx.zeros((1, 2), mx.int32))
-    finally:
-        for module, training in modes:
-            module._set_training_mode(training)
+    with without_dropout(model, training=True), replaced(record):
+        model(mx.zeros((1, 2), mx.int32))
     return shapes
 
 

@@ -13,8 +13,9 @@ from mlx.utils import tree_flatten
 from mlx_dataprep.errors import first_line
 from mlx_dataprep.objectives.batch import Batch, make_batch
 from mlx_dataprep.objectives.caches import NoSharing
-from mlx_dataprep.objectives.forward import from_log_probs, mean_loss, without_dropout
+from mlx_dataprep.objectives.forward import from_log_probs, mean_loss
 from mlx_dataprep.objectives.head import NoSeparateHead, outside_layers
+from mlx_dataprep.objectives.modes import without_dropout
 from mlx_dataprep.objectives.objective import Objective
 from mlx_dataprep.objectives.sequences import MadeSequence
 from mlx_dataprep.objectives.shapes import BatchShape, CheaperSteps
@@ -127,13 +128,9 @@ def _has_dropout(model: Any) -> bool:
 @contextmanager
 def _as_in_a_run(model: Any) -> Iterator[None]:
     """Put the model in training mode if it has trainable weights, but with dropout off. Restore everything after."""
-    modes = [(module, module.training) for module in model.modules()]
     weights = model.trainable_parameters()
     try:
-        model.train(bool(tree_flatten(weights)))
-        with without_dropout(model):
+        with without_dropout(model, training=bool(tree_flatten(weights))):
             yield
     finally:
         model.update(weights)
-        for module, training in modes:
-            module._set_training_mode(training)

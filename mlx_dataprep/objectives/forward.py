@@ -1,11 +1,9 @@
 """From a batch to the model's losses on its trained tokens, by whichever cheaper steps the batch is laid out for."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 
 from mlx_dataprep.objectives.batch import Batch
 from mlx_dataprep.objectives.head import Head
@@ -51,18 +49,6 @@ def token_losses(model: Any, tokens: Any, positions: Any, *, lean: bool = True) 
     if lean:
         return _lean(model, Batch(tokens, None, positions, index=positions)).each()
     return _full(model, Batch(tokens, mx.ones(tokens.shape, mx.bool_))).reshape(-1)[positions]
-
-
-@contextmanager
-def without_dropout(model: Any) -> Iterator[None]:
-    active = [module for module in model.modules() if isinstance(module, nn.Dropout) and module.training]
-    try:
-        for module in active:
-            module.eval()
-        yield
-    finally:
-        for module in active:
-            module.train()
 
 
 def _full(model: Any, batch: Batch, *, precise: bool = False, trains_tail: bool = True) -> Any:

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlx_dataprep.objectives.batch import Batch, RowScores
-from mlx_dataprep.objectives.forward import from_log_probs, without_dropout
+from mlx_dataprep.objectives.forward import from_log_probs
+from mlx_dataprep.objectives.modes import without_dropout
 from mlx_dataprep.objectives.preferences import Answers, Preference
 
 
@@ -27,7 +28,7 @@ def batch_loss(preference: Preference, model: Any, batch: Batch) -> tuple[Any, d
         figures = {name: total(values) for name, values in _each_row(preference, answers).items()}
         return figures.pop("loss") / batch.mean_rows, figures
 
-    with without_dropout(model):  # its noise would count as a preference
+    with without_dropout(model, training=model.training):  # its noise would count as a preference
         loss, figures = from_log_probs(model, batch, formula, trains_tail=not preference.is_labelled)
     tokens = counts[:, 0].sum() if preference.is_labelled else counts.sum()
     return loss, figures | {"tokens": tokens, "weight": batch.mean_rows}

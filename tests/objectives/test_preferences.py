@@ -15,6 +15,7 @@ from model_families import assert_close, tuned, with_gradients
 
 from mlx_dataprep.errors import UsageError
 from mlx_dataprep.frozen.sequences import MaskedSequence, Sequences
+from mlx_dataprep.objectives.checkpointing import checkpoint_layers
 from mlx_dataprep.objectives.objective import Objective, choose_objective, means
 from mlx_dataprep.objectives.shapes import CheaperSteps
 from mlx_dataprep.preflight.layout import Batching
@@ -202,3 +203,9 @@ def test_trl_gives_the_same_losses_and_gradients(model):
         assert_close(
             with_gradients(policy, objective.loss, next(batcher_for(objective, reference).training())), expected
         )
+
+
+def test_dropout_stays_off_when_checkpointed_layers_run_again(model):
+    policy, reference = policy_and_reference(model, dropout=0.5)
+    checkpoint_layers(policy)
+    assert_formula(Objective("dpo", 0.3), policy, reference)
