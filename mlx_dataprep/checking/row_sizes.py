@@ -9,7 +9,7 @@ import numpy as np
 from mlx_dataprep.checking.hash_index import Rows
 from mlx_dataprep.checking.row_table import RowTable
 from mlx_dataprep.objectives.objective import Objective
-from mlx_dataprep.objectives.sequences import MadeSequence
+from mlx_dataprep.objectives.sequences import MaskedSequence
 from mlx_dataprep.preflight.row_sizes import RowSizes, two_sided_sizes, with_previous_answers
 from mlx_dataprep.preflight.shared_starts import ReadIds, family_numbers, shared_starts
 from mlx_dataprep.preflight.token_batches import Counts
@@ -32,10 +32,10 @@ def sizes_of(table: RowTable, rows: Rows, objective: Objective, limit: int) -> R
         return RowSizes(lengths, np.zeros(len(rows), np.uint8), table["trained"][rows], starts)
     with _stored(table, rows) as stored:
 
-        def read(row: int) -> list[MadeSequence]:
+        def read(row: int) -> list[MaskedSequence]:
             (ids, trained), first = stored(row), int(lengths[row])
             parts = [slice(first)] if objective.is_labelled else [slice(first), slice(first, None)]
-            return [MadeSequence(ids[part][:limit], trained[part][:limit]) for part in parts]
+            return [MaskedSequence(ids[part][:limit], trained[part][:limit]) for part in parts]
 
         both = with_previous_answers(read, len(rows), limit) if objective.is_labelled else read
         return two_sided_sizes(both, len(rows), starts)

@@ -7,12 +7,13 @@ A row holds one sequence, or two for a preference pair: the chosen side and then
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from mlx_dataprep.frozen.manifest import token_files
+from mlx_dataprep.objectives.sequences import MaskedSequence as MaskedSequence
 
 Numbers = NDArray[np.int64]
 
@@ -25,12 +26,6 @@ def side_files(split: str) -> list[str]:
 def has_sequences(folder: Path, split: str) -> bool:
     """Whether a copy stores a split's tokens. Under the stock mask it does not, since mlx-lm makes them."""
     return (folder / token_files(split)[0]).exists() or (folder / side_files(split)[0]).exists()
-
-
-class MaskedSequence(NamedTuple):
-    ids: NDArray[Any]
-    trained: NDArray[np.bool_]  # for each token, whether predicting it counts
-    is_good: bool = True  # False for a rejected answer, and for a KTO row that is labelled bad
 
 
 @dataclass(frozen=True)

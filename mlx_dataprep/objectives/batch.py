@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlx_dataprep.objectives.lean_loss import trained_positions
-from mlx_dataprep.objectives.sequences import SequenceLike, fork_of
+from mlx_dataprep.objectives.sequences import MaskedSequence, fork_of
 from mlx_dataprep.objectives.shapes import BatchShape
 
 
@@ -41,7 +41,7 @@ class RowScores(NamedTuple):
     good: NDArray[np.bool_]  # (rows,)
 
 
-def make_batch(rows: Sequence[Sequence[SequenceLike]], shape: BatchShape, sides: int = 1) -> Batch:
+def make_batch(rows: Sequence[Sequence[MaskedSequence]], shape: BatchShape, sides: int = 1) -> Batch:
     """Pad rows to a shape that holds them. A row without sequences is all padding."""
     tokens = np.zeros((sides, shape.rows, shape.width), np.int32)
     trained = np.zeros(tokens.shape, bool)

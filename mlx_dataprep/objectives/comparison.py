@@ -17,7 +17,7 @@ from mlx_dataprep.objectives.forward import from_log_probs, mean_loss
 from mlx_dataprep.objectives.head import NoSeparateHead, outside_layers
 from mlx_dataprep.objectives.modes import without_dropout
 from mlx_dataprep.objectives.objective import Objective
-from mlx_dataprep.objectives.sequences import MadeSequence
+from mlx_dataprep.objectives.sequences import MaskedSequence
 from mlx_dataprep.objectives.shapes import BatchShape, CheaperSteps
 
 _DROPOUT = "with dropout, each row draws its own mask"
@@ -78,7 +78,7 @@ def _probe(shape: BatchShape, sides: int) -> Batch:
         for side in range(sides):
             ids = 5 + 3 * places + (row + 1) * (places >= 10 * (shape.width > 10)) + 7 * side * (places >= 11 + 2 * row)
             length = shape.width - row
-            sequences.append(MadeSequence(ids[:length], ((places + row) % 3 > 0)[:length]))
+            sequences.append(MaskedSequence(ids[:length], ((places + row) % 3 > 0)[:length]))
         rows.append(sequences)
     return make_batch(rows, shape, sides)
 

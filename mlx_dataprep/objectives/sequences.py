@@ -1,28 +1,15 @@
-"""How the sequences of a batch relate to one another. The plan and the trainer both ask here."""
+"""A masked sequence, and how those of a batch relate to one another. The plan and the trainer both ask here."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 
-class SequenceLike(Protocol):
-    """A sequence of token ids, with a flag for each one that is trained."""
-
-    @property
-    def ids(self) -> NDArray[Any]: ...
-    @property
-    def trained(self) -> NDArray[np.bool_]: ...
-    @property
-    def is_good(self) -> bool: ...
-
-
-class MadeSequence(NamedTuple):
-    """One that comes from no frozen copy."""
-
+class MaskedSequence(NamedTuple):
     ids: NDArray[Any]
-    trained: NDArray[np.bool_]
-    is_good: bool = True
+    trained: NDArray[np.bool_]  # for each token, whether predicting it counts
+    is_good: bool = True  # False for a rejected answer, and for a KTO row that is labelled bad
 
 
 def common_length(first: NDArray[Any], second: NDArray[Any]) -> int:
@@ -33,13 +20,13 @@ def common_length(first: NDArray[Any], second: NDArray[Any]) -> int:
     return place if size and differs[place] else size
 
 
-def fork_of(first: SequenceLike, second: SequenceLike) -> int:
+def fork_of(first: MaskedSequence, second: MaskedSequence) -> int:
     """Where the second sequence starts to run by itself: at the last token in common, since what follows differs."""
     return max(common_length(first.ids, second.ids) - 1, 0)
 
 
-def with_answer_of(row: SequenceLike, other: SequenceLike, limit: int) -> MadeSequence:
+def with_answer_of(row: MaskedSequence, other: MaskedSequence, limit: int) -> MaskedSequence:
     """One row's prompt with another's answer, from which KTO estimates how far the model has moved."""
     prompt, answer = int(row.trained.argmax()), int(other.trained.argmax())
     ids = np.concatenate([row.ids[:prompt], other.ids[answer:]])
-    return MadeSequence(ids[:limit], np.concatenate([row.trained[:prompt], other.trained[answer:]])[:limit])
+    return MaskedSequence(ids[:limit], np.concatenate([row.trained[:prompt], other.trained[answer:]])[:limit])

@@ -78,7 +78,7 @@ class BatchPlan:
 
     @property
     def _all(self) -> Shapes:
-        return Shapes(*self.layout.shapes.reshape(-1, len(Shapes._fields)).T)
+        return self.layout.all_shapes
 
 
 def plan_pass(sizes: RowSizes, batching: Batching) -> BatchPlan:

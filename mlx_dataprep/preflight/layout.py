@@ -73,11 +73,16 @@ class BatchLayout:
     def shape(self, step: int, rank: int, *, compiled: bool = True) -> BatchShape:
         return BatchShape(*(self.shapes if compiled else self.tight)[step, rank].tolist())
 
+    @property
+    def all_shapes(self) -> Shapes:
+        """The compiled shapes of all batches, by step and then by rank."""
+        return Shapes(*self.shapes.reshape(-1, len(Shapes._fields)).T)
+
     def heaviest(self) -> list[tuple[int, int]]:
         """The step and rank of the batch with the most attention scores, and of one with clearly more positions."""
         if not len(self):
             return []
-        shapes = Shapes(*self.shapes.reshape(-1, len(Shapes._fields)).T)
+        shapes = self.all_shapes
         positions = shapes.computed(self.sides)
         most_scores, fullest = int(shapes.scores(self.sides).argmax()), int(positions.argmax())
         found = [most_scores, fullest] if positions[fullest] > 1.02 * positions[most_scores] else [most_scores]

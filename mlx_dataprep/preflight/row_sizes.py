@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlx_dataprep.objectives.sequences import SequenceLike, fork_of, with_answer_of
+from mlx_dataprep.objectives.sequences import MaskedSequence, fork_of, with_answer_of
 from mlx_dataprep.preflight.shared_starts import SharedStarts
 from mlx_dataprep.preflight.token_batches import Counts
 
-ReadRow = Callable[[int], Sequence[SequenceLike]]
+ReadRow = Callable[[int], Sequence[MaskedSequence]]
 
 
 class Sides(NamedTuple):
@@ -42,7 +42,7 @@ def with_previous_answers(read: ReadRow, count: int, limit: int) -> ReadRow:
     That follows the file and not the batch, so the reference's log-probabilities hold for any batch size.
     """
 
-    def both(row: int) -> tuple[SequenceLike, SequenceLike]:
+    def both(row: int) -> tuple[MaskedSequence, MaskedSequence]:
         (own,), (previous,) = read(row), read((row - 1) % count)
         return own, with_answer_of(own, previous, limit)
 

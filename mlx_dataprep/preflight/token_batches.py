@@ -17,7 +17,7 @@ _WIDTH_BITS = 7  # lengths that agree in so many leading bits share a width, whi
 
 
 class BatchGroup(NamedTuple):
-    rows: Counts  # row numbers or EMPTY, indexed by step, host and line
+    rows: Counts  # row numbers or EMPTY, indexed by step, rank and line
     width: int
     start: int = 0  # the tokens that the rows start with alike, where the budget counts those once
 
@@ -27,9 +27,9 @@ class BatchGroup(NamedTuple):
 
 
 def token_batches(
-    lengths: Counts, trained: Counts, batch_tokens: int, hosts: int = 1, max_shapes: int = MAX_SHAPES
+    lengths: Counts, trained: Counts, batch_tokens: int, ranks: int = 1, max_shapes: int = MAX_SHAPES
 ) -> list[BatchGroup]:
-    """Put every row into exactly one batch of at most `batch_tokens` positions on each host, widest batches first.
+    """Put every row into exactly one batch of at most `batch_tokens` positions on each rank, widest batches first.
 
     `lengths` are the rows' token counts after truncation, and `trained` counts their trained targets. Shapes and steps
     follow from `lengths` alone. A row longer than `batch_tokens` gets a batch to itself.
@@ -38,11 +38,11 @@ def token_batches(
     if not len(lengths):
         return []
     widths = best_widths(lengths, batch_tokens, max_shapes)
-    return list(fill(lengths, trained, widths, batch_tokens, hosts, narrows=True))
+    return list(fill(lengths, trained, widths, batch_tokens, ranks, narrows=True))
 
 
 def fill(
-    lengths: Counts, trained: Counts, widths: list[int], batch_tokens: int, hosts: int, *, narrows: bool
+    lengths: Counts, trained: Counts, widths: list[int], batch_tokens: int, ranks: int, *, narrows: bool
 ) -> Iterator[BatchGroup]:
     """Make a group for each of these widths that has rows. With `narrows`, it is only as wide as its longest row."""
     order = np.argsort(-lengths, kind="stable")
@@ -53,10 +53,10 @@ def fill(
         if count <= 0:
             continue
         width = int(lengths[order[first]]) if narrows else given
-        per_step = max(batch_tokens // width, 1) * hosts
+        per_step = max(batch_tokens // width, 1) * ranks
         steps = -(-count // per_step)
         members = order[first : first + min(steps * per_step, len(order))]  # shorter rows fill up the last batch
-        yield BatchGroup(_deal(members, trained, steps, hosts), width)
+        yield BatchGroup(_deal(members, trained, steps, ranks), width)
         first += len(members)
 
 
@@ -82,13 +82,13 @@ def best_widths(lengths: Counts, batch_tokens: int, max_shapes: int) -> list[int
     return sorted({int(widths[index]) for index in chosen}, reverse=True)
 
 
-def _deal(members: Counts, trained: Counts, steps: int, hosts: int) -> Counts:
+def _deal(members: Counts, trained: Counts, steps: int, ranks: int) -> Counts:
     """Deal rows to batches back and forth, most trained first, so that batches train about as many tokens each."""
-    batches = steps * hosts
+    batches = steps * ranks
     lines = -(-len(members) // batches)
     dealt = np.full(lines * batches, EMPTY, np.int64)
     dealt[: len(members)] = members[np.argsort(-trained[members], kind="stable")]
     table = dealt.reshape(lines, batches)
     table[1::2] = table[1::2, ::-1]
-    # Host by host, so that no step is left without rows when there are fewer rows than batches.
-    return table.T.reshape(hosts, steps, lines).transpose(1, 0, 2)
+    # Rank by rank, so that no step is left without rows when there are fewer rows than batches.
+    return table.T.reshape(ranks, steps, lines).transpose(1, 0, 2)

@@ -44,12 +44,12 @@ class Batcher:
     @property
     def shares(self) -> bool:
         """Whether any batch runs a start once for all its rows."""
-        return bool(self._layout.shapes[..., 3].any())
+        return bool(self._layout.all_shapes.start.any())
 
     @property
     def shares_prompts(self) -> bool:
         """Whether any batch runs a prompt once for two answers."""
-        return bool(self._layout.shapes[..., 4].any())
+        return bool(self._layout.all_shapes.tail.any())
 
     def training(self, rank: int = 0) -> Iterator[Batch]:
         """Pass after pass, each shuffled with NumPy's global generator, just as mlx-lm shuffles its own."""

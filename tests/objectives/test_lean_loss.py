@@ -12,7 +12,7 @@ from mlx_dataprep.objectives.batch import make_batch
 from mlx_dataprep.objectives.checkpointing import checkpoint_layers
 from mlx_dataprep.objectives.comparison import refusals
 from mlx_dataprep.objectives.objective import Objective
-from mlx_dataprep.objectives.sequences import MadeSequence
+from mlx_dataprep.objectives.sequences import MaskedSequence
 from mlx_dataprep.objectives.shapes import BatchShape, CheaperSteps
 
 pytestmark = pytest.mark.parity
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.parity
 QUICK = ["llama", "gemma2", "granite", "qwen3_5", "gpt_neox", "qwen3_moe"]
 RANDOM = np.random.default_rng(0)
 ROWS = [
-    [MadeSequence(RANDOM.integers(0, VOCABULARY, 10), np.array(trained, bool))]
+    [MaskedSequence(RANDOM.integers(0, VOCABULARY, 10), np.array(trained, bool))]
     for trained in ([0, 0, 0, 1, 1, 0, 0, 1, 1, 1], [0, 1, 1, 1, 0, 0, 0, 0, 0, 0])
 ]
 FULL, LEAN = (make_batch(ROWS, BatchShape(2, 10, positions)) for positions in (0, 11))

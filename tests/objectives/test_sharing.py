@@ -11,7 +11,7 @@ from mlx_dataprep.objectives.batch import make_batch
 from mlx_dataprep.objectives.checkpointing import checkpoint_layers
 from mlx_dataprep.objectives.comparison import refusals, unsupported
 from mlx_dataprep.objectives.objective import Objective
-from mlx_dataprep.objectives.sequences import MadeSequence
+from mlx_dataprep.objectives.sequences import MaskedSequence
 from mlx_dataprep.objectives.shapes import BatchShape, CheaperSteps
 
 pytestmark = pytest.mark.parity
@@ -32,7 +32,7 @@ def batch_of(objective, **shape):
         prompt = np.append(start, random.integers(0, VOCABULARY, own))
         sides = [np.append(prompt, random.integers(0, VOCABULARY, size)) for size in answers[: objective.sides]]
         places = np.arange(40)
-        rows.append([MadeSequence(ids, ((places >= len(prompt)) | (places % 13 == 1))[: len(ids)]) for ids in sides])
+        rows.append([MaskedSequence(ids, ((places >= len(prompt)) | (places % 13 == 1))[: len(ids)]) for ids in sides])
     batch = make_batch([*rows, []], BatchShape(3, 38, **shape), objective.sides)
     return batch._replace(mean_rows=mx.array(2.0), mean_tokens=mx.array(9.0)) if objective.is_preference else batch
 

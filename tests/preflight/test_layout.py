@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from mlx_dataprep.objectives.sequences import MadeSequence, common_length, fork_of
+from mlx_dataprep.objectives.sequences import MaskedSequence, common_length, fork_of
 from mlx_dataprep.objectives.shapes import CheaperSteps
 from mlx_dataprep.preflight import shared_starts as starts_module
 from mlx_dataprep.preflight.batches import arrange, plan_pass
@@ -26,7 +26,7 @@ def rows_of(count, start_lengths, sides=1, own=60):
     for _ in range(count):
         prompt = np.append(starts[random.integers(len(starts))], tokens(random.integers(1, own)))
         whole = [np.append(prompt, tokens(random.integers(1, own))) for _ in range(sides)]
-        rows.append([MadeSequence(ids, np.arange(len(ids)) >= len(prompt)) for ids in whole])
+        rows.append([MaskedSequence(ids, np.arange(len(ids)) >= len(prompt)) for ids in whole])
     return rows
 
 
@@ -126,5 +126,5 @@ def test_sorting_in_little_memory_finds_the_same_families(monkeypatch):
 
 def test_a_prompt_runs_once_unless_it_is_a_small_part_of_its_pair():
     assert all(shape.tail for shape in planned(rows_of(8, [200], 2), SHARING._replace(batch_size=1)).shapes)
-    rows = [[MadeSequence(np.arange(100) * (side + 1), np.arange(100) > 2) for side in range(2)]]
+    rows = [[MaskedSequence(np.arange(100) * (side + 1), np.arange(100) > 2) for side in range(2)]]
     assert [shape.tail for shape in planned(rows, SHARING._replace(batch_size=1)).shapes] == [0]
