@@ -16,6 +16,8 @@ from mlx_dataprep.findings import plural
 from mlx_dataprep.formats.native import Features, prompt_length
 from mlx_dataprep.records import PAIRED, Example, Json, Kind
 from mlx_dataprep.rules.answer_schema import AnswerSchema
+from mlx_dataprep.settings.merge import flag_name
+from mlx_dataprep.storage.paths import beside_recipe
 
 if TYPE_CHECKING:
     from mlx_dataprep.checking import excluded_prompts
@@ -43,24 +45,33 @@ class Demands:
             from mlx_dataprep.checking.excluded_prompts import ExcludedPrompts
             from mlx_dataprep.checking.excluded_sources import read_prompts
 
-            prompts, files = read_prompts(paths, resolved.settings, resolved.progress)
-            self._excluded = ExcludedPrompts(prompts)
+            prompts, listed = [], list(self.record.get("exclude", ()))
+            for path in paths:
+                found, files = read_prompts(path, resolved.settings, resolved.progress)
+                prompts += found
+                known = {each.get("sha256") for each in listed}
+                listed += [
+                    {"name": Path(each.name).name, "sha256": each.sha256, "source": Path(path).name}
+                    for each in files
+                    if each.sha256 not in known
+                ]
+            self._excluded, self.record["exclude"] = ExcludedPrompts(prompts), listed
             self.notes.append(f"--exclude has read {plural(len(prompts), 'row')} of {', '.join(paths)}.")
-            known = {each.get("sha256") for each in self.record.get("exclude", ())}
-            new = [{"name": Path(each.name).name, "sha256": each.sha256} for each in files if each.sha256 not in known]
-            self.record["exclude"] = [*self.record.get("exclude", ()), *new]
 
     def _paths(self, resolved: ResolvedData, name: str, paths: Iterable[str]) -> list[str]:
         """A recipe's path may be relative to the recipe, and may be gone if the data is a copy that met the demand."""
-        found = list(map(os.path.expanduser, paths))
-        if recipe := resolved.settings.origin(name):
-            beside = [os.path.join(os.path.dirname(recipe), path) for path in found]
-            found = [
-                b if os.path.exists(b) and not os.path.exists(a) else a for a, b in zip(found, beside, strict=True)
-            ]
-            if name in self.record:
-                return list(filter(os.path.exists, found))
+        recipe, found = resolved.settings.origin(name), []
+        for path in (os.path.expanduser(beside_recipe(each, recipe)) for each in paths):
+            if recipe and not os.path.exists(path) and self._was_met(name, path):
+                self.notes.append(f"{path} is not read again: the data was frozen with that {flag_name(name)}.")
+            else:
+                found.append(path)
         return found
+
+    def _was_met(self, name: str, path: str) -> bool:
+        if name == "exclude":
+            return any(each.get("source") == Path(path).name for each in self.record.get(name, ()))
+        return name in self.record
 
     def unfit_answers(
         self, table: RowTable, rows: Rows, examples: Callable[[Rows], Iterable[Example]]

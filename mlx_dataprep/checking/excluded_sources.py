@@ -29,20 +29,17 @@ class SourcePrompt(NamedTuple):
     is_plain: bool = False  # a text that may hold more than a prompt
 
 
-def read_prompts(
-    paths: list[str], settings: Settings, progress: Progress
-) -> tuple[list[SourcePrompt], list[SourceFile]]:
+def read_prompts(path: str, settings: Settings, progress: Progress) -> tuple[list[SourcePrompt], list[SourceFile]]:
     """Raises unless every row has a prompt, since a row that was passed over could be trained on unnoticed."""
     prompts: list[SourcePrompt] = []
     files: list[SourceFile] = []
-    for path in paths:
-        is_remote = not os.path.exists(path) and is_hub_name(path)
-        for spec in hub_specs(path, Options(type="auto"), progress) if is_remote else [DatasetSpec(path, type="auto")]:
-            found, read = _read(spec, flag_spec(path, "train", settings.options), progress)
-            if not found:
-                raise SourceError(f"--exclude {path} has no rows. Name another file, or remove it.")
-            prompts += found
-            files += read
+    is_remote = not os.path.exists(path) and is_hub_name(path)
+    for spec in hub_specs(path, Options(type="auto"), progress) if is_remote else [DatasetSpec(path, type="auto")]:
+        found, read = _read(spec, flag_spec(path, "train", settings.options), progress)
+        if not found:
+            raise SourceError(f"--exclude {path} has no rows. Name another file, or remove it.")
+        prompts += found
+        files += read
     return prompts, files
 
 

@@ -35,6 +35,7 @@ from mlx_dataprep.sources.files import (
     suffix,
 )
 from mlx_dataprep.sources.given import GivenRows, given_splits, is_path
+from mlx_dataprep.storage.paths import beside_recipe
 
 if TYPE_CHECKING:
     from mlx_dataprep.checking.staging import Staged
@@ -102,9 +103,7 @@ def named_data(paths: Data, settings: Settings) -> list[str]:
         return []
     if len(paths) > len(SPLITS) and not are_one_batch(paths):
         raise UsageError("Name at most three files: TRAIN VALID TEST. To merge more, use 'mlx-dataprep convert'.")
-    if data and (recipe := settings.origin("data")) and not os.path.exists(data):
-        beside = os.path.join(os.path.dirname(recipe), data)
-        data = beside if os.path.exists(beside) else data
+    data = data and beside_recipe(data, settings.origin("data"))
     return [os.path.expanduser(path) for path in paths or ([data] if data else [])]
 
 

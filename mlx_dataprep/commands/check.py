@@ -22,6 +22,7 @@ from mlx_dataprep.judging.policy import RulePolicy, RuleSet
 from mlx_dataprep.progress import SILENT, Progress, ProgressCallback, reporting_to
 from mlx_dataprep.records import FrozenCopy, Manifest
 from mlx_dataprep.settings.merge import Settings, load_settings
+from mlx_dataprep.storage.paths import beside_recipe
 
 AnyPath = str | os.PathLike[str]
 DataArgument = AnyPath | Iterable[Any] | Mapping[str, Any] | None
@@ -109,9 +110,8 @@ def resolve_splits_from(settings: Settings, progress: Progress, data_manifest: M
     """
     if not (name := settings.options.splits_from):
         return settings
-    folder, recipe = Path(os.path.expanduser(name)), settings.origin("splits_from")
-    if recipe and not folder.exists() and (Path(recipe).parent / folder).exists():
-        folder = Path(recipe).parent / folder
+    recipe = settings.origin("splits_from")
+    folder = Path(os.path.expanduser(beside_recipe(name, recipe)))
     applied = (data_manifest.get("policies") or {}).get("splits_from")
     if applied and recipe and not folder.exists():
         return settings.with_values(splits_from=None)  # the new copy was moved to another machine without the old one

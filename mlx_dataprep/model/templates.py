@@ -46,6 +46,10 @@ _JINJA = re.compile(r"\{[%{]")
 _MOST_BYTES = 2**20
 
 
+class MissingTemplate(UsageError):
+    """A name is no built-in template, no file and no model."""
+
+
 def find_template(name: str, progress: Progress = SILENT) -> ChatTemplate:
     """`name` may also be a template's own text, as a recipe can hold it."""
     if _JINJA.search(name):
@@ -56,7 +60,8 @@ def find_template(name: str, progress: Progress = SILENT) -> ChatTemplate:
     if os.path.isfile(path):
         return _validated(_file_source(path), name)
     if not os.path.isdir(path) and not _is_hub_name(name):
-        raise UsageError(f"There is no template {quoted(name, 200)}.{did_you_mean(name, TEMPLATE_NAMES)} {_CHOICES}")
+        close = did_you_mean(name, TEMPLATE_NAMES)
+        raise MissingTemplate(f"There is no template {quoted(name, 200)}.{close} {_CHOICES}")
     if (source := own_template(resolve_model(name, None, progress))) is None:
         raise UsageError(f"{name} has no Jinja chat template for --chat-template to take. {_CHOICES}")
     return _validated(source, name)

@@ -1,8 +1,6 @@
 """Turns flags and a recipe into `DatasetSpec`s. A recipe lists sources in `datasets:` or mlx-lm's `hf_dataset:`."""
 
-import glob
 import math
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,6 +10,7 @@ from mlx_dataprep.findings import Fault, quoted
 from mlx_dataprep.settings.dataset import DatasetSpec, joined_names, parse_mapping
 from mlx_dataprep.settings.merge import Settings
 from mlx_dataprep.settings.options import Options
+from mlx_dataprep.storage.paths import beside_recipe
 
 
 def _is_text(value: Any) -> bool:
@@ -136,7 +135,7 @@ class _RecipeReader:
                 splits["test"] = entry["test_split"]
             elif trainer.test:
                 self._invalid(f"{where} has no test_split, which --test needs.", "Add one, such as test_split: test.")
-            spec = flag_spec(self._beside_recipe(entry["path"]), "train", self._settings.options)
+            spec = flag_spec(beside_recipe(entry["path"], self._settings.recipe), "train", self._settings.options)
             features = {field: entry.get(f"{name}_feature") for name, field in _FEATURES.items()}
             config = dict(entry.get("config", {}))
             spec = replace(
@@ -199,9 +198,9 @@ class _RecipeReader:
             options["rl"] = rl
         files = entry.get("data_files", [])
         files = files if isinstance(files, list) else [files]
-        path = self._beside_recipe(entry["path"])
+        path = beside_recipe(entry["path"], self._settings.recipe)
         if files and path in ("json", "csv", "parquet", "arrow", "text"):
-            path, files = ".", [self._beside_recipe(name) for name in files]
+            path, files = ".", [beside_recipe(name, self._settings.recipe) for name in files]
         return DatasetSpec(
             path=path,
             into=into,
@@ -217,13 +216,6 @@ class _RecipeReader:
             sheet=str(entry["sheet"]) if "sheet" in entry else flags.sheet,
             gap=entry.get("gap", flags.gap),
         )
-
-    def _beside_recipe(self, path: str) -> str:
-        beside = os.path.join(os.path.dirname(self._settings.recipe or ""), path)
-        for candidate in (os.path.expanduser(path), beside):
-            if os.path.exists(candidate) or glob.glob(candidate, recursive=True):
-                return candidate
-        return path
 
     def _invalid(self, message: str, hint: str = "") -> None:
         self.faults.append(Fault("invalid-setting", message, hint))

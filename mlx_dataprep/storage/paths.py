@@ -1,6 +1,7 @@
 """Interprets the paths that users give, with a clear error where pathlib raises RuntimeError."""
 
 import errno
+import glob
 import os
 import re
 from pathlib import Path
@@ -16,6 +17,15 @@ def expand_home(path: str | os.PathLike[str]) -> Path:
     if os.fspath(path).startswith("~") and not expanded.is_absolute() and not os.path.lexists(expanded.parts[0]):
         raise UsageError(f"{path} starts with {expanded.parts[0]}, which is no user's home folder. Give the full path.")
     return expanded
+
+
+def beside_recipe(path: str, recipe: str | None) -> str:
+    """Look for a recipe's path or glob in the working folder, and then in the recipe's own."""
+    if recipe and "\0" not in path:
+        for candidate in (os.path.expanduser(path), os.path.join(os.path.dirname(recipe), path)):
+            if os.path.exists(candidate) or any(glob.iglob(candidate, recursive=True)):
+                return candidate
+    return path
 
 
 def output_path(path: Path) -> Path:

@@ -136,6 +136,17 @@ def test_answers_are_held_against_the_schema():
     assert check(write_jsonl(Path("t.jsonl"), [pair]), answer_schema="s.json").ok
 
 
+def test_a_copy_may_do_without_only_the_excluded_sources_that_it_was_frozen_with():
+    bench = write_jsonl(Path("bench.jsonl"), [chat("Which river runs through Perth?", "The Tay.")])
+    Path("r.yaml").write_text("dataprep: {exclude: [bench.jsonl]}")
+    freeze(write_jsonl(Path("t.jsonl"), [chat("Where?", "Oban.")]), "copy", config="r.yaml")
+    bench.unlink()
+    assert check("copy", config="r.yaml").ok
+    Path("r.yaml").write_text("dataprep: {exclude: [bench.jsonl, other.jsonl]}")
+    with pytest.raises(DataprepError, match=r"other\.jsonl"):
+        check("copy", config="r.yaml")
+
+
 def test_a_copy_keeps_its_schema_when_the_file_is_gone():
     Path("job").mkdir()
     Path("job/s.json").write_text(json.dumps(SCHEMA))

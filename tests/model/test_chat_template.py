@@ -122,6 +122,18 @@ def test_a_recipes_template_applies_only_to_a_model_without_one(base, model):
         recipe_template("gone.jinja", resolve_model(str(base)))
 
 
+def test_a_copys_template_stands_in_only_for_a_recipes_missing_file(base):
+    copy = freeze(write_jsonl(Path("t.jsonl"), chats(2)), **with_model(base, chat_template="chatml")).copy
+
+    def notes(template):
+        Path("r.yaml").write_text(json.dumps({"dataprep": {"chat_template": template}}))
+        return " ".join(check(copy.path, config="r.yaml", **with_model(base)).notes)
+
+    assert "There is no gone.jinja here" in notes("gone.jinja")
+    assert "another template" in notes(OWN.read_text())
+    assert "another template" in notes("Llama-3")
+
+
 def test_a_turn_end_that_stops_nothing_is_reported_and_its_remedy_works(tmp_path, model):
     pasted = build_model(tmp_path / "pasted", stops=())
     assert list(turn_ends(load_tokenizer(resolve_model(str(pasted)), False))) == ["<|close|>"]
