@@ -1,7 +1,7 @@
 """The output that `check`, `freeze` and `train` share: the report, its files and the exit status."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import typer
@@ -11,7 +11,7 @@ from mlx_dataprep.checking.inputs import ResolvedData
 from mlx_dataprep.checking.report import Report
 from mlx_dataprep.cli import console
 from mlx_dataprep.cli.arguments import Output
-from mlx_dataprep.cli.next_command import after_check, after_freeze
+from mlx_dataprep.cli.next_command import after_check
 from mlx_dataprep.commands.check import DamagedCopy, check_data, resolve_data
 from mlx_dataprep.commands.freeze import FreezeResult
 from mlx_dataprep.commands.outputs import refuse_overwrite
@@ -25,16 +25,15 @@ from mlx_dataprep.storage.paths import output_path, real_path
 
 
 def print_report(
-    report: Report, output: Output, frozen: FrozenCopy | None = None, settings: Settings | None = None
+    report: Report, output: Output, frozen: FrozenCopy | None = None, following: Sequence[str] = ()
 ) -> None:
-    """With the `settings` that made `frozen`, the text ends with the command that trains on it."""
+    """The text ends with the command `following`."""
     console.progress.finish()
     if output.as_json:
         console.say_json(FreezeResult(report, frozen).to_json())
     else:
         outcome = f"Frozen copy: {frozen.path}" if frozen else ""
         text = report_text(report, console.use_colour(), outcome, ["mlx-dataprep", *sys.argv[1:]])
-        following = after_freeze(frozen, settings) if frozen and settings else []
         if report.ok and sys.argv[1:2] == ["check"]:
             following = after_check(report, sys.argv[1:])
         console.show(f"{text}\n\nNext:\n  {shell_line(following)}" if following else text)
