@@ -30,7 +30,7 @@ _ANDROID = _STYLES[1]
 _AUTHOR = re.compile(r"([^\n\"“„«]{1,80}?):(?: |$)")
 # Each language's words for the parts of the day, without spaces and dots.
 _AFTERNOON = re.compile(
-    r"pm|nachm|mittag|abend|afternoon|evening|tarde|chiều|ch$|ös|μμ|م|ب‌ظ|下午|中午|傍晚|晚上|午後|오후|दोपहर|शाम|siang|sore|ip$|em$"
+    r"pm|nachm|^mittag|abend|afternoon|evening|tarde|chiều|ch$|ös|μμ|م|ب‌ظ|下午|中午|傍晚|晚上|午後|오후|दोपहर|शाम|siang|sore|ip$|em$"
 )
 _MORNING = re.compile(
     r"am|vorm|morgen|morning|manh|mañana|madrugada|sa$|öö|πμ|ص|上午|凌晨|清晨|早上|午前|오전|सुबह|pagi|ap$|fm$"
