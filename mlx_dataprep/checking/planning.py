@@ -82,7 +82,7 @@ def plan_run(
     from mlx_dataprep.checking.start_advice import start_faults
     from mlx_dataprep.preflight.run import preflight
 
-    exact = objective.name != "stock"
+    exact = objective.is_exact
     # Rows that cannot be rendered block the run anyway. The plan shows the rest.
     rendered = {
         name: trained_rows(table, rows[(table.stored_tokens(rows) if exact else table["tokens"][rows]) > 0], objective)

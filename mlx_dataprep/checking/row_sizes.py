@@ -21,10 +21,9 @@ def trained_rows(table: RowTable, rows: Rows, objective: Objective) -> Rows:
 
 
 def sizes_of(table: RowTable, rows: Rows, objective: Objective, limit: int) -> RowSizes:
-    """The sizes of rendered rows, in the order given. `limit` is --max-seq-length."""
-    if objective.name == "stock":
+    """The sizes of rendered `trained_rows`, in the order given. `limit` is --max-seq-length."""
+    if not objective.is_exact:
         return RowSizes(table["tokens"][rows], table["keys"][rows], table["trained"][rows])
-    rows = trained_rows(table, rows, objective)
     lengths = _first_lengths(table, rows)
     with first_ids(table, rows, limit) as read_ids:
         starts = shared_starts(read_ids, len(rows))

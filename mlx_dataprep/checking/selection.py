@@ -24,7 +24,7 @@ from mlx_dataprep.judging.parsing import as_invalid_record
 from mlx_dataprep.judging.policy import RulePolicy
 from mlx_dataprep.judging.redaction import text_redactor
 from mlx_dataprep.model.engine import TokenizerInfo
-from mlx_dataprep.preflight.batches import SplitShape, arrange
+from mlx_dataprep.preflight.batches import arrange
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.records import PAIRED, SPLITS, Example, Kind
 from mlx_dataprep.rules.dataset import OTHER, Labels, SplitSummary
@@ -56,11 +56,6 @@ class Selection:
         for rows in self.splits.values():
             marked[rows] = True
         return marked
-
-
-def shape_of(table: RowTable, rows: Rows, exact: bool) -> SplitShape:
-    """What decides the rows' batches. Under an exact mask, their number of keys does not."""
-    return SplitShape(table["tokens"][rows], np.zeros(len(rows), np.uint8) if exact else table["keys"][rows])
 
 
 @dataclass
@@ -150,7 +145,8 @@ class Selector:
 
     def _in_order(self, rows: Rows, kind: Kind) -> Rows:
         table, trainer, options = self.table, self.settings.trainer, self.settings.options
-        lengths, keys = shape_of(table, rows, bool(options.train_on))
+        # Under an exact mask, a row's number of keys does not decide its batch.
+        lengths, keys = table["tokens"][rows], table["keys"][rows] * (not options.train_on)
         # Without a model, bytes are the best guess at length.
         lengths = lengths if lengths.any() else table["size"][rows]
         families = None

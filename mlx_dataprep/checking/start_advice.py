@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlx_dataprep.checking.hash_index import Rows
-from mlx_dataprep.checking.row_sizes import first_ids, sizes_of, start_families, trained_rows
+from mlx_dataprep.checking.row_sizes import first_ids, sizes_of, start_families
 from mlx_dataprep.checking.row_table import RowTable
 from mlx_dataprep.findings import Fault, Remedy, plural
 from mlx_dataprep.objectives.objective import Objective
@@ -36,12 +36,12 @@ class _Interruption(NamedTuple):
 def start_faults(
     table: RowTable, rows: Rows, sizes: RowSizes, batching: Batching, objective: Objective, settings: Settings
 ) -> Iterator[Fault]:
-    """`rows` are the rendered training rows in their frozen order, and `sizes` is theirs."""
-    if objective.name == "stock" or not (settings.trainer.trains and batching.steps.shared_start):
+    """`rows` are the rendered `trained_rows` of train in their frozen order, and `sizes` is theirs."""
+    if not (settings.trainer.trains and batching.steps.shared_start):
         return
     if not batching.batch_tokens and batching.batch_size < 2 * batching.ranks:
         return
-    rows, plan = trained_rows(table, rows, objective), plan_pass(sizes, batching)
+    plan = plan_pass(sizes, batching)
     if not plan.batches or len(rows) < 2:
         return
     yield from _varying_start(table, rows, plan, batching)

@@ -19,7 +19,7 @@ from mlx_dataprep.frozen.reuse import local_folder
 from mlx_dataprep.model.chat_template import TEMPLATE_FILE
 from mlx_dataprep.records import Json, Manifest
 from mlx_dataprep.settings.fields import Role, coerce
-from mlx_dataprep.settings.merge import OPTION_FIELDS, TRAINER_FIELDS, Settings, flag_name, names_with
+from mlx_dataprep.settings.merge import FIELDS, Settings, flag_name, names_with
 from mlx_dataprep.settings.options import Options
 from mlx_dataprep.sources.files import suffix
 
@@ -83,7 +83,7 @@ def settings_that_made(manifest: Manifest, folder: Path, given: Settings, paths:
     recorded["splits_from"] = recorded.get("splits_from") and str(folder)
     # Where the sources had the split already, its size was carried over from the record of `split`.
     recorded |= {f"{source.get('split')}_size": None for source in sources}
-    names = (recorded.keys() & (TRAINER_FIELDS | OPTION_FIELDS).keys()) - given.given
+    names = (recorded.keys() & FIELDS.keys()) - given.given
     values |= {name: stored_value(recorded, name, folder) for name in names}
     return given.with_values(**values)
 
@@ -104,7 +104,7 @@ def recorded_policies(manifest: Manifest) -> Json:
 
 def stored_value(section: Json, name: str, folder: Path) -> Any:
     """A setting's value in a section of a manifest, validated. Its default if it is absent."""
-    declared = (TRAINER_FIELDS | OPTION_FIELDS)[name]
+    declared = FIELDS[name]
     try:
         return declared.default if section.get(name) is None else coerce(declared, section[name])
     except ValueError as error:

@@ -34,6 +34,11 @@ class Objective:
     gamma: float = 0.0
 
     @property
+    def is_exact(self) -> bool:
+        """Whether it reads the frozen token ids and masks, which every cheaper step needs."""
+        return self.name != "stock"
+
+    @property
     def is_preference(self) -> bool:
         return self.name in PREFERENCES
 
@@ -60,8 +65,7 @@ class Objective:
 
         if self.is_preference:
             return batch_loss(self._preference, model, batch)
-        is_stock = self.name == "stock"
-        loss, count = default_loss(model, batch.tokens, batch.trained) if is_stock else mean_loss(model, batch)
+        loss, count = mean_loss(model, batch) if self.is_exact else default_loss(model, batch.tokens, batch.trained)
         return loss, {"tokens": count, "weight": count if batch.mean_tokens is None else batch.mean_tokens}
 
     def dummy_batch(self, shape: BatchShape) -> "Batch":
@@ -71,7 +75,7 @@ class Objective:
         from mlx_dataprep.objectives.batch import make_batch
 
         batch = make_batch([], shape, self.sides)
-        if self.name == "stock":
+        if not self.is_exact:
             return batch._replace(trained=mx.zeros((shape.rows, 2), mx.int32))
         if self.is_preference:
             reference = mx.zeros((shape.rows, 2)) if self.needs_reference else None

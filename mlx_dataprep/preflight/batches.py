@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
@@ -11,13 +11,6 @@ from mlx_dataprep.preflight.layout import Batching, BatchLayout, lay_out
 from mlx_dataprep.preflight.row_sizes import RowSizes
 from mlx_dataprep.preflight.shape_choice import Shapes
 from mlx_dataprep.preflight.token_batches import Counts
-
-
-class SplitShape(NamedTuple):
-    """Each row's untruncated token count and its number of top-level keys, in the frozen copy's order."""
-
-    lengths: Counts
-    keys: Counts
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from mlx_dataprep.preflight.plan import Plan
 from mlx_dataprep.preflight.token_batches import MAX_SHAPES
 from mlx_dataprep.preflight.trainer_settings import uses_epochs
 from mlx_dataprep.preflight.workload import MAX_ITERS, Workload
-from mlx_dataprep.settings.merge import flag_name
+from mlx_dataprep.settings.command_line import as_flags
 
 TIGHT = 0.85  # of the budget, since the estimate is good to 15%
 FAR_OVER = 1.5  # times the budget: no error of the estimate explains that
@@ -99,7 +99,7 @@ def changes(given: Workload, fitted: Workload) -> dict[str, int]:
 
 def fitted_text(fitted: Mapping[str, object]) -> str:
     """The main choices of --fit, as flags."""
-    return " ".join(_flag(name, fitted[name]) for name in _CHOSEN if name in fitted)
+    return " ".join(as_flags({name: fitted[name] for name in _CHOSEN if name in fitted}))
 
 
 def memory_faults(work: Workload, plan: Plan, *, launching: bool) -> Iterator[Fault]:
@@ -191,11 +191,7 @@ def _flags(work: Workload, lighter: Workload) -> str:
     for name in _ADVISED:
         value = lighter.settings.value(name)
         if value not in (work.settings.value(name), None) and not (name == "iters" and uses_epochs(work.settings)):
-            words.append(_flag(name, value))
+            words += as_flags({name: value})
             if name == "max_seq_length" and work.settings.options.overflow == "error":
                 words.append("--overflow drop")
     return " ".join(words)
-
-
-def _flag(name: str, value: object) -> str:
-    return flag_name(name) if value is True else f"{flag_name(name)} {value}"

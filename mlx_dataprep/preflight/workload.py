@@ -64,8 +64,7 @@ class Workload:
 
     @property
     def exact(self) -> bool:
-        """Whether the run has an exact mask, which every cheaper step needs."""
-        return self.objective.name != "stock"
+        return self.objective.is_exact
 
     @property
     def batch_tokens(self) -> int | None:

@@ -12,10 +12,10 @@ from typing import Any
 
 import msgspec
 
+from mlx_dataprep.model.tensor_files import read_header
 from mlx_dataprep.records import Json
 
 _METADATA_KEY = "state-1"  # a new layout takes a new key, and older versions then resume without the state
-_MAX_HEADER_BYTES = 100 * 2**20
 
 
 class Best(msgspec.Struct):
@@ -83,7 +83,7 @@ class State(msgspec.Struct, kw_only=True):
 def read_state(path: Path) -> State | None:
     """Read a state file's metadata. None if the file is missing, damaged or of an unknown layout."""
     with suppress(OSError, ValueError, KeyError, TypeError, msgspec.ValidationError), path.open("rb") as stream:
-        header = json.loads(stream.read(min(int.from_bytes(stream.read(8), "little"), _MAX_HEADER_BYTES)))
+        header, _ = read_header(stream)
         return msgspec.convert(json.loads(header["__metadata__"][_METADATA_KEY]), State)
     return None
 

@@ -18,7 +18,7 @@ from mlx_dataprep.settings.trainer import Trainer
 
 TRAINER_FIELDS = {declared.name: declared for declared in fields(Trainer)}
 OPTION_FIELDS = {declared.name: declared for declared in fields(Options)}
-_FIELDS = TRAINER_FIELDS | OPTION_FIELDS
+FIELDS = TRAINER_FIELDS | OPTION_FIELDS
 
 # Top-level Axolotl keys that are one of our options, and those that describe the sources.
 _AXOLOTL_OPTIONS = {"val_set_size": "valid_size", "dataset_processes": "workers", "dataset_prepared_path": "out"}
@@ -93,7 +93,7 @@ class Settings:
 
 def names_with(role: Role) -> tuple[str, ...]:
     """The settings that have one of these roles, in the order of their declarations."""
-    return tuple(name for name, declared in _FIELDS.items() if about(declared).role & role)
+    return tuple(name for name, declared in FIELDS.items() if about(declared).role & role)
 
 
 def flag_name(name: str) -> str:
@@ -113,10 +113,10 @@ def load_settings(flags: Mapping[str, Any], recipe: str | os.PathLike[str] | Non
         values = _recipe_values(content, faults)
     stated = {name: value for name, value in flags.items() if value is not None}
     for name, value in stated.items():
-        if name not in _FIELDS:
-            raise UsageError(f"There is no setting {name!r}.{did_you_mean(name, _FIELDS)}")
+        if name not in FIELDS:
+            raise UsageError(f"There is no setting {name!r}.{did_you_mean(name, FIELDS)}")
         try:
-            values[name] = coerce(_FIELDS[name], value)
+            values[name] = coerce(FIELDS[name], value)
         except ValueError as error:
             raise UsageError(_sentence(flag_name(name), error)) from None
     derived_from = _mask_key(mix, values, faults)

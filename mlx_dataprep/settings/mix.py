@@ -29,12 +29,12 @@ def _mapping_of(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return lambda value: isinstance(value, dict) and all(_is_text(key) and test(item) for key, item in value.items())
 
 
-Expected = tuple[Callable[[Any], bool], str]
-_TEXT: Expected = (_is_text, "text")
-_NAMES: Expected = (_are_names, "a name or a list of names")
-_SWITCH: Expected = (lambda value: isinstance(value, bool), "true or false")
-_COLUMNS: Expected = (_mapping_of(lambda value: isinstance(value, str)), "a mapping such as {role: from}")
-_EACH_TURN: Expected = (lambda value: value == "turn", "'turn': the stop token of each trained turn is trained")
+_Validator = tuple[Callable[[Any], bool], str]
+_TEXT: _Validator = (_is_text, "text")
+_NAMES: _Validator = (_are_names, "a name or a list of names")
+_SWITCH: _Validator = (lambda value: isinstance(value, bool), "true or false")
+_COLUMNS: _Validator = (_mapping_of(lambda value: isinstance(value, str)), "a mapping such as {role: from}")
+_EACH_TURN: _Validator = (lambda value: value == "turn", "'turn': the stop token of each trained turn is trained")
 
 # Axolotl's keys that name a column, and the field that each one fills.
 _FIELD_KEYS = {
@@ -61,7 +61,7 @@ _TYPE_OPTIONS = {
     "drop_system_message": _SWITCH,
     "split_thinking": _SWITCH,
 }
-_ENTRY_KEYS: dict[str, Expected] = {
+_ENTRY_KEYS: dict[str, _Validator] = {
     **dict.fromkeys(("path", "split", "train_on_split", "name", "revision", "encoding", "ds_type", "gap"), _TEXT),
     **dict.fromkeys(("chat_template", "chat_template_jinja", "conversation", *_FIELD_KEYS), _TEXT),
     **_TYPE_OPTIONS,
@@ -76,7 +76,7 @@ _ENTRY_KEYS: dict[str, Expected] = {
     "trust_remote_code": (lambda value: value is False, "false: a dataset's own code is never run"),
 }
 _FEATURES = {"prompt": "prompt", "completion": "completion", "chat": "messages", "text": "text"}
-_HF_KEYS: dict[str, Expected] = {
+_HF_KEYS: dict[str, _Validator] = {
     **dict.fromkeys(("path", "train_split", "valid_split", "test_split"), _TEXT),
     **{f"{name}_feature": _TEXT for name in _FEATURES},
     "config": (_mapping_of(lambda _: True), "a mapping of load_dataset's arguments"),
@@ -149,7 +149,7 @@ class _RecipeReader:
             specs += [replace(spec, into=into, hub_split=entry.get(f"{into}_split", splits[into])) for into in splits]
         return specs
 
-    def _entries(self, key: str, value: Any, known: dict[str, Expected]) -> list[tuple[str, dict[str, Any]]]:
+    def _entries(self, key: str, value: Any, known: dict[str, _Validator]) -> list[tuple[str, dict[str, Any]]]:
         entries = []
         for number, entry in enumerate([] if value is None else value if isinstance(value, list) else [value], 1):
             where = f"{key} entry {number}"
@@ -164,7 +164,7 @@ class _RecipeReader:
             self._invalid(f"{key} is empty.", "List a source, or remove it.")
         return entries
 
-    def _checked(self, where: str, entry: dict[Any, Any], known: dict[str, Expected]) -> dict[str, Any]:
+    def _checked(self, where: str, entry: dict[Any, Any], known: dict[str, _Validator]) -> dict[str, Any]:
         """Validate an entry and return its valid keys. Empty keys are skipped: Axolotl's examples have many."""
         valid = {}
         for key, value in entry.items():
