@@ -25,6 +25,9 @@ from mlx_lm.models import qwen3_5
 
 from mlx_dataprep.training.tiny_model import CPU_SIZE, write_model
 
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+from plans import QWEN35_4B
+
 OURS = [sys.executable, "-m", "mlx_dataprep"]
 STEPS = 4
 TINY = {
@@ -42,20 +45,6 @@ TINY = {
     "linear_value_head_dim": 64,
     "tie_word_embeddings": True,
     "eos_token_id": 2,
-}
-QWEN35_4B = TINY | {
-    "vocab_size": 248320,
-    "hidden_size": 2560,
-    "intermediate_size": 9216,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 32,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-    "quantization": {"bits": 4, "group_size": 64},
 }
 
 
@@ -137,7 +126,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_qwen(folder / "tiny", TINY, weights=True)
-        write_qwen(folder / "4b", QWEN35_4B, weights=False)
+        write_qwen(folder / "4b", TINY | QWEN35_4B, weights=False)
         print(
             f"| Tokens | Way | Peak, MiB | CPU time of {STEPS} steps and start-up, s | First step, s | Later step, s |"
         )

@@ -48,6 +48,19 @@ QWEN3_4B = {
     "tie_word_embeddings": True,
     "quantization": {"bits": 4, "group_size": 64},
 }
+QWEN35_4B = QWEN3_4B | {
+    "model_type": "qwen3_5",
+    "vocab_size": 248320,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
 
 
 def shape(lengths):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from plans import DELTA, QWEN3_4B, config_only, run, verdicts
+from plans import DELTA, QWEN3_4B, QWEN35_4B, config_only, run, verdicts
 
 from mlx_dataprep.preflight import fit
 from mlx_dataprep.preflight.duration import scaled
@@ -14,19 +14,6 @@ from mlx_dataprep.reports.plan import plan_lines
 EXACT = {"train_on": "assistant", "loss": "lean"}
 MAC = {"machine": "m4-16gb"}
 LARGE = {"hidden_size": 2048, "intermediate_size": 8192}
-QWEN35_4B = QWEN3_4B | {
-    "model_type": "qwen3_5",
-    "vocab_size": 248320,
-    "intermediate_size": 9216,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 32,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-}
 
 
 def pairs(count, length, prompt):
