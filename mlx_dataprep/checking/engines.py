@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from mlx_dataprep.checking.report import ModelInfo
 from mlx_dataprep.checking.workers import Pool
 from mlx_dataprep.errors import DataprepError, first_line
-from mlx_dataprep.model.embeddings import new_tokens, untrained_tokens
 from mlx_dataprep.model.engine import REFERENCE, Engine, Probe, SpotCheck, TokenizerInfo
 from mlx_dataprep.model.files import ModelFiles
 from mlx_dataprep.progress import Progress
@@ -68,6 +67,8 @@ class Tokenizers:
 
     @cached_property
     def info(self) -> TokenizerInfo:
+        from mlx_dataprep.model.embeddings import new_tokens, untrained_tokens  # workers are spared NumPy
+
         info = self._cache.fetch(("facts", self.key), TokenizerInfo, lambda: self.reference.info)
         if not (tokens := new_tokens(self.files, info)):
             return info

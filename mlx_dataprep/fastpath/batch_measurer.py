@@ -2,7 +2,7 @@
 
 Rows of one shape differ only in texts and values that the template cannot react to. So the TEMPLATE rules run on the
 first row of each shape and way of splitting tokens at the mask, and the other rows share that verdict. LENGTH rules
-run on every row, and a row that a TOKENS rule must read never comes here.
+judge each row's own size, and a row that a TOKENS rule must read never comes here.
 """
 
 from collections.abc import Callable, Container, Sequence
@@ -91,8 +91,7 @@ class BatchMeasurer:
             # Today's date in an argument could pass for one that the template printed.
             if strings is not None and not (today and today in "\n".join(strings)):
                 taken.append((index, known, len(parts)))
-                for fill in filler.formats:
-                    parts.append(fill(*strings))
+                filler.add_parts(strings, parts)
         return parts, taken
 
     def _learn(self, shape: Shape) -> _Known | None:

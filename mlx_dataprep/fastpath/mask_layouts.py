@@ -76,7 +76,7 @@ class ExactLayout:
     def read(self, batch: Encoded, at: int) -> MaskReading:
         """Read the row whose first part is text number `at` of the batch."""
         ids, bounds = batch
-        first, last = bounds[at], bounds[at + len(self.filler.formats)]
+        first, last = bounds[at], bounds[at + self.filler.part_count]
         trained = bytearray(b"\1") * (last - first) if self.trains_all else bytearray(last - first)
         for opening, closing in self.spans:
             start, end = opening.token(batch, at), bounds[at + closing] + 1 - first

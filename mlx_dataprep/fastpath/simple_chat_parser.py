@@ -92,12 +92,12 @@ class SimpleChatParser:
         if not (decode := self._decode):
             return chats
         encode, longest = msgspec.json.Encoder().encode, self._settings.longest_line
-        is_sound, candidates, has_returns = self._is_sound.get, self._rules.candidates, b"\r" in data
+        is_sound, has_returns = self._is_sound.get, b"\r" in data
         room = len(f'{{"{self._key}":}}') + min(len('"content":"",'), len(f'"{self._key}":[],'))
         roles: tuple[str, ...]
         texts: tuple[str, ...]
         has_text: object
-        _, numbers, all_roles, all_texts, rows, all_faults = chats
+        _, numbers, all_roles, all_texts, rows, _ = chats
         for number, line in enumerate(lines):
             if len(line) > longest or number in leave or (has_returns and b"\r" in line):
                 continue
@@ -117,19 +117,23 @@ class SimpleChatParser:
             # No JSON is shorter than msgspec's, so a line that is hardly longer has no room for a repeated key.
             if len(line) - len(row := encode(turns)) >= room and may_repeat_key(line, row, 1):
                 continue
-            faults: Sequence[Fault] = ()
-            if found := candidates(texts):
-                if reads_tokens(found):
-                    continue
-                faults = self._rules.text(_example(self._key, roles, texts), found)
-                if faults and not self._rules.engine:  # they are handed on with the row's measure
-                    continue
-            all_faults.append(faults)
             numbers.append(number)
             all_roles.append(roles)
             all_texts.append(texts)
             rows.append(row)
-        return chats
+        return self._with_text_faults(chats)
+
+    def _with_text_faults(self, chats: SimpleChats) -> SimpleChats:
+        """Apply the TEXT rules, and leave out the rows that must be judged by themselves."""
+        faults: list[Sequence[Fault]] = [()] * len(chats.lines)
+        keep = [True] * len(faults)
+        for index, found in self._rules.candidates_by_row(chats.texts).items():
+            if reads_tokens(found):
+                keep[index] = False
+            elif own := self._rules.text(chats.example(index), found):
+                # Faults are handed on with the row's measure, and without a model it gets none.
+                faults[index], keep[index] = own, bool(self._rules.engine)
+        return chats._replace(faults=faults).where(keep)
 
     def _judge_roles(self, roles: tuple[str, ...]) -> bool:
         """Whether a chat with these roles, and no blank text, passes the STRUCTURE rules and needs no rewriting."""

@@ -7,11 +7,21 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count
+from operator import itemgetter
 from typing import Any
 
 import jinja2
 
-from mlx_dataprep.fastpath.placeholders import PLACEHOLDER, Conditions, Printed, Untraceable, number_of, placeholder
+from mlx_dataprep.fastpath.placeholders import (
+    PLACEHOLDER,
+    Conditions,
+    Printed,
+    Untraceable,
+    literals,
+    number_of,
+    placeholder,
+)
 from mlx_dataprep.fastpath.shapes import Shape, build_row, tool_count
 from mlx_dataprep.fastpath.tool_loops import ToolTracer
 from mlx_dataprep.fastpath.tracer import Tracer
@@ -31,18 +41,28 @@ class Filler:
         self._spelled = {at: each.source for at, each in enumerate(printed.values()) if each.speller}
         # The printed strings come first, so that no position depends on the number of texts.
         positions = {number: position for position, number in enumerate(printed)}
-
-        def field(match: Any) -> str:
-            number = number_of(match)
-            return f"{{{positions.get(number, len(positions) + number)}}}"
-
-        self.formats = [PLACEHOLDER.sub(field, text.replace("{", "{{").replace("}", "}}")).format for text in traced]
+        self._literals = tuple(literal for text in traced for literal in literals(text))
+        self._pickers = []
+        first, literal_numbers = len(self._literals), count()
+        for text in traced:
+            picks = [next(literal_numbers)]
+            for number in map(number_of, PLACEHOLDER.finditer(text)):
+                picks += first + positions.get(number, len(positions) + number), next(literal_numbers)
+            # Given one index, `itemgetter` would return the string itself, and not a sequence of strings.
+            self._pickers.append(itemgetter(*picks) if picks[1:] else itemgetter(slice(picks[0], picks[0] + 1)))
+        self.part_count = len(traced)
         self.takes_any_texts = not printed and not self._conditions
+
+    def add_parts(self, strings: Sequence[str], parts: list[str]) -> None:
+        """Fill in each traced string, and append it to `parts`."""
+        pieces = (*self._literals, *strings)
+        for pick in self._pickers:
+            parts.append("".join(pick(pieces)))
 
     def strings(
         self, texts: Sequence[str], values: Sequence[Any], refuse: Callable[[str], object] | None = None
     ) -> Sequence[str] | None:
-        """The arguments for `formats`. None if the trace does not hold for this row, or `refuse` a printed value."""
+        """The strings for `add_parts`. None if the trace does not hold for this row, or `refuse` a printed value."""
         if self._printed:
             printed = [make((values if is_value else texts)[source]) for make, is_value, source in self._printed]
             own = printed
@@ -67,8 +87,11 @@ class Skeleton:
 
     def fill(self, texts: Sequence[str], values: Sequence[Any]) -> str | None:
         """The row's rendering, or None if it does not meet the conditions."""
-        strings = self.filler.strings(texts, values)
-        return None if strings is None else self.filler.formats[0](*strings)
+        if (strings := self.filler.strings(texts, values)) is None:
+            return None
+        parts: list[str] = []
+        self.filler.add_parts(strings, parts)
+        return parts[0]
 
 
 class Skeletons:

@@ -47,6 +47,8 @@ def _message_type_fault(messages: list[Any]) -> Fault | None:
             if "from" in message:
                 return Fault("foreign-format", f"Message {number} has ShareGPT's 'from', not 'role'.")
             return Fault("invalid-record", f"Message {number} has no role.")
+        if len(message) == 2 and isinstance(content, str):
+            continue
         if isinstance(content, list) and content and all(isinstance(p, dict) and "type" in p for p in content):
             if any(word in str(part["type"]) for part in content for word in ("image", "audio", "video")):
                 return Fault("unsupported-media", f"Message {number} has an image, audio or video part.")
@@ -54,8 +56,9 @@ def _message_type_fault(messages: list[Any]) -> Fault | None:
         # Templates print a tool's result as JSON, or refuse it.
         if not isinstance(content, str | None) and ROLES.get(role) != "tool":
             return Fault("invalid-record", f"The content of message {number} is {type_name(content)}, not text.")
-        if key := next((key for key in REASONING_KEYS if not isinstance(message.get(key), str | None)), None):
-            return Fault("invalid-record", f"The {key} of message {number} is {type_name(message[key])}, not text.")
+        for key in REASONING_KEYS:
+            if key in message and not isinstance(message[key], str | None):
+                return Fault("invalid-record", f"The {key} of message {number} is {type_name(message[key])}, not text.")
         if message.get("weight") not in (None, 0, 1):
             return Fault("invalid-record", f"The weight of message {number} is neither 0 nor 1.")
     return None

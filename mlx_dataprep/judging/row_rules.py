@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
+from itertools import chain
 from typing import Any
 
 from mlx_dataprep.findings import Fault
@@ -11,9 +12,9 @@ from mlx_dataprep.rules.inputs import Rendered, Row, Size
 from mlx_dataprep.rules.registry import Reads, Rule, rules
 from mlx_dataprep.rules.row_settings import RowSettings
 
-_MOST_SIZES = 2**16
 _SCREEN_BYTES = 2**26
 _NO_MATCH = [0]
+_SEARCHED_TOGETHER = 8
 
 
 class RowRules:
@@ -28,7 +29,7 @@ class RowRules:
         self._about_words = [*self._by_reads[Reads.TEXT], *self._by_reads[Reads.TOKENS]]
         self._candidates: dict[tuple[int, ...], list[Rule]] = {(): self._about_words}
         self._unscreened = [rule for rule in self._about_words if not rule.screen]
-        self._sizes: dict[tuple[int, int, bool], list[Fault]] = {}
+        self._longest = min(settings.limit, settings.context or settings.limit)
 
     def structure(self, example: Example) -> list[Fault]:
         return _apply(self._by_reads[Reads.STRUCTURE], Row(example, self.settings))
@@ -46,6 +47,20 @@ class RowRules:
             ]
         return self._candidates[key]
 
+    def candidates_by_row(self, rows: Sequence[Sequence[str]]) -> dict[int, list[Rule]]:
+        """`candidates` for the rows that have any, by index.
+
+        Few rows do, and starting a search costs more than reading a row, so several rows are searched together first.
+        """
+        found = {}
+        for start in range(0, len(rows), _SEARCHED_TOGETHER):
+            group = rows[start : start + _SEARCHED_TOGETHER]
+            if self.candidates([*chain.from_iterable(group)]):
+                found.update(
+                    {index: own for index, texts in enumerate(group, start) if (own := self.candidates(texts))}
+                )
+        return found
+
     def text(self, example: Example, candidates: Iterable[Rule]) -> list[Fault]:
         wanted = [rule for rule in candidates if rule.reads is Reads.TEXT]
         return _apply(wanted, Row(example, self.settings, self.engine))
@@ -54,12 +69,9 @@ class RowRules:
         return _apply(self._by_reads[Reads.TEMPLATE], rendered) + _apply(self._by_reads[Reads.TOKENS], rendered)
 
     def length(self, tokens: int, trained: int, is_paired: bool = False) -> list[Fault]:
-        """The result is shared between rows of one size, so do not change it."""
-        if (faults := self._sizes.get((tokens, trained, is_paired))) is None:
-            faults = _apply(self._by_reads[Reads.LENGTH], Size(tokens, trained, self.settings, is_paired))
-            if len(self._sizes) < _MOST_SIZES:
-                self._sizes[tokens, trained, is_paired] = faults
-        return faults
+        if trained and tokens <= self._longest:
+            return []
+        return _apply(self._by_reads[Reads.LENGTH], Size(tokens, trained, self.settings, is_paired))
 
     @cached_property
     def _screens(self) -> Any:

@@ -50,7 +50,7 @@ class Scanner:
 
     def hits(self, text: str, key: str = "") -> list[Hit]:
         """The values in a text, in order and without overlaps. `key` is the text's name in its object."""
-        label = f"{key}: " if re.sub("[ .]", "_", key).isidentifier() or "-" in key else ""
+        label = f"{key}: " if key.replace(" ", "_").replace(".", "_").isidentifier() or "-" in key else ""
         plain = wrapping.Unwrapped(text)
         hits: list[Hit] = []
         for hit in sorted(self._find(label + plain.text), key=lambda hit: (hit.start, -hit.end)):
@@ -70,10 +70,10 @@ class Scanner:
                 if name not in ("messages", "content", "role"):
                     yield from self.kinds(name)
                 if name != "role" or item not in ("user", "assistant", "system"):
-                    yield from self.kinds(item, name)
+                    yield from self.kinds(item, _name_of(name, key))
         elif isinstance(value, list):
             for item in value:
-                yield from self.kinds(item)
+                yield from self.kinds(item, key)
         elif text := _as_text(value):
             yield from (hit.kind for hit in self.hits(text, key))
 
@@ -94,12 +94,17 @@ class Scanner:
             redacted: Json = {}
             for number, (name, item) in enumerate(value.items(), 1):
                 new = self.redact_value(name)
-                redacted[f"{new} {number}" if new in redacted else new] = self.redact_value(item, name)
+                redacted[f"{new} {number}" if new in redacted else new] = self.redact_value(item, _name_of(name, key))
             return redacted
         if isinstance(value, list):
-            return [self.redact_value(item) for item in value]
+            return [self.redact_value(item, key) for item in value]
         text = _as_text(value)
         return new if text and (new := self.redact(text, key)) != text else value
+
+
+def _name_of(field: str, owner: str) -> str:
+    """What a field's value is called. In {"password": {"value": ...}}, that is the name of the field's owner."""
+    return owner if owner and field.lower() in ("value", "values") else field
 
 
 def _as_text(value: Any) -> str:

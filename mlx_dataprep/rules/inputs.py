@@ -2,16 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from mlx_dataprep.model.engine import Engine
 from mlx_dataprep.model.exact_mask import Masked
 from mlx_dataprep.model.rendering import Rendering
 from mlx_dataprep.records import Example, Message
 from mlx_dataprep.rules.row_settings import RowSettings
-
-if TYPE_CHECKING:
-    pass
 
 _FORMAT_KEYS = frozenset({"messages", "role", "content", "tools", "tool_calls", "id", "type", "function", "name"})
 _FORMAT_KEYS |= {"arguments", "description", "parameters", "properties", "required"}
@@ -87,7 +84,7 @@ class Rendered:
 
 
 class Size(NamedTuple):
-    """For LENGTH rules."""
+    """For LENGTH rules, which see only the rows that train nothing or exceed the limit or the model's context."""
 
     tokens: int  # before the trainer cuts the row
     trained: int  # targets within the limit; of a pair, those of the side with fewer

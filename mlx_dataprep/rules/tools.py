@@ -65,7 +65,7 @@ def invalid_tool_call(row: Row) -> Iterator[Fault]:
 
 def _call_faults(messages: list[Message], tools: list[Any] | None) -> Iterator[Fault]:
     declared = {_name(tool) for tool in tools or ()}
-    if any(_name(tool) is None and tool.get("type", "function") == "function" for tool in tools or ()):
+    if None in declared and any(not _name(tool) and tool.get("type", "function") == "function" for tool in tools or ()):
         yield _invalid("A tool definition has no name.")
     ids: set[str] = set()  # of the latest calls, if each has one
     for number, message in enumerate(messages, 1):

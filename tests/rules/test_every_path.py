@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -83,6 +84,20 @@ def test_every_engine_finds_the_example(each, engine, model_for):
     expected = faulty if engine or not each.needs_model else set()
     assert lines_of(report.findings, each.name) & faulty == expected
     assert each.reads is Reads.TEMPLATE or lines_of(report.findings, each.name) <= faulty
+
+
+@pytest.mark.parametrize("engine", ["fastokens"], indirect=True)
+def test_a_lone_faulty_row_is_found_wherever_it_stands_among_sound_ones(engine, model_for):
+    """Rows are screened in groups, so a screen must not rely on where the searched text starts or ends."""
+    screened = [each for each in ROW_RULES if each.screen and each.name not in MODELS]
+    rows, expected, sound = [], set(), iter(chats(len(screened) * 11 * 10))
+    for each in screened:
+        for _ in range(11):
+            rows += [*islice(sound, 10), each.example]
+            expected.add((each.name, len(rows)))
+    data = write_jsonl(Path("train.jsonl"), rows)
+    report = check_with(engine, model_for(screened[0]), data, max_findings=len(rows))
+    assert expected <= {(finding.rule, finding.line) for finding in report.findings}
 
 
 def twin(value, number, key=None):

@@ -262,6 +262,14 @@ def test_a_secret_is_found_under_any_key():
     assert [line for rule, line in found(report) if rule == "secret"] == [1, 2, 3]
 
 
+@pytest.mark.parametrize("wrap", [lambda key: {"api_keys": [key]}, lambda key: {"password": {"value": key}}])
+def test_a_name_reaches_the_values_in_its_list_or_object(wrap):
+    data = write_jsonl(Path("train.jsonl"), [calling(wrap(noise(24))), calling({"order_ids": [noise(24)]})])
+    assert [line for rule, line in found(check(data)) if rule == "secret"] == [1]
+    freeze(data, "copy", fix="secret")
+    assert read_jsonl(Path("copy/train.jsonl")) == [calling(wrap("[SECRET]")), calling({"order_ids": [noise(24)]})]
+
+
 def test_a_secret_on_its_way_to_rejected_jsonl_is_reported():
     write_jsonl(Path("train.jsonl"), [chat("Hi", "Hello"), SECRETS[0].encode()])
     report = check("train.jsonl", drop="invalid-json")
