@@ -33,10 +33,12 @@ def build_app(only: str | None = None) -> "typer.Typer":
     import typer
 
     from mlx_dataprep.cli import console
-    from mlx_dataprep.cli.help import Command
+    from mlx_dataprep.cli.help import Command, Overview
 
     app = typer.Typer(
-        no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+        cls=Overview,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
     )
 
     def print_version(wanted: bool) -> None:
@@ -50,10 +52,7 @@ def build_app(only: str | None = None) -> "typer.Typer":
             bool, typer.Option("--version", callback=print_version, is_eager=True, help="Show the version.")
         ] = False,
     ) -> None:
-        """Fine-tune with mlx_lm.lora: check the data, train, evaluate, and ship.
-
-        Exit status: 0 passed, 1 a check failed, 2 could not run, 3 the trainer failed or was stopped.
-        """
+        """Fine-tune with mlx_lm.lora: check the data, train, evaluate, and ship."""
 
     panels = {name: panel for panel, names in COMMANDS.items() for name in names}
     for name in [only] if only in panels else panels:

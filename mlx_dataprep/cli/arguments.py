@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 _OUTPUT = "Output"
-_DATA = "A folder with train.jsonl, the files TRAIN [VALID [TEST]], a frozen copy or a Hub dataset."
+_DATA = "The files TRAIN [VALID [TEST]], a folder, a frozen copy or a Hub name."
 
 Data = Annotated[list[str] | None, typer.Argument(metavar="DATA", help=_DATA.replace("[", "\\["), show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.", rich_help_panel=_OUTPUT)]

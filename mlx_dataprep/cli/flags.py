@@ -63,7 +63,7 @@ def _annotation(declared: Field[Any], hidden: Collection[str]) -> Any:
     if details.size:
         kind, metavar, shown = str, "SIZE", shown and size_text(default)  # type: ignore[arg-type]
     elif get_origin(kind) is Literal:
-        kind, metavar = str, "|".join(get_args(kind))
+        kind, metavar = str, metavar or "|".join(get_args(kind))
     elif get_origin(kind) is tuple:
         kind = list[str]
     elif kind is bool and (default is not False or declared.name == "mask_prompt"):

@@ -2,59 +2,107 @@
 
 import inspect
 import shutil
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
+
+from mlx_dataprep.cli.console import COULD_NOT_RUN
 
 _WIDTH = 110
 
 
 class ShortHelp(NamedTuple):
+    summary: str  # for the list of commands
     example: str
     flags: str = ""  # without their dashes; empty for all of them
 
 
 SHORT_HELP = {
     "check": ShortHelp(
+        "Report every fault in the data, and whether the run fits.",
         "chats.jsonl --model MODEL --train-on assistant",
-        "config model train-on type map fix drop valid-size max-seq-length overflow epochs machine report json",
+        "config model train-on type map fix drop valid-size max-seq-length overflow machine report json",
     ),
     "train": ShortHelp(
-        "chats.jsonl --model MODEL --train-on assistant --valid-size 0.1 --epochs 2 --learning-rate 1e-4",
-        "config model train-on type valid-size epochs learning-rate sweep batch-size max-seq-length fit keep-best "
+        "Check the data, freeze it, and train an adapter on that copy.",
+        "chats.jsonl --model MODEL --train-on assistant \\\n    --valid-size 0.1 --epochs 2 --learning-rate 1e-4",
+        "config model train-on type valid-size epochs learning-rate sweep batch-size max-seq-length fit "
         "adapter-path resume detach",
     ),
-    "eval": ShortHelp("adapters --report eval.html", "data task samples require few-shot general endpoint report json"),
-    "ship": ShortHelp("adapters --format mlx --out my-model"),
-    "status": ShortHelp("adapters"),
+    "eval": ShortHelp(
+        "Decide whether the adapter beats its base model on held-out rows.",
+        "adapters --report eval.html",
+        "data task samples require few-shot endpoint report json",
+    ),
+    "ship": ShortHelp(
+        "Convert the adapter for mlx-lm, PEFT, transformers or llama.cpp.",
+        "adapters --format mlx --out my-model",
+        "format out base bits base-gguf quantize json",
+    ),
+    "init": ShortHelp("Write a recipe for a job.", "--for classifier --data tickets.csv"),
+    "doctor": ShortHelp("Say whether this machine is ready.", "--self-test"),
+    "status": ShortHelp("Show how far a run has come, or how it ended.", "adapters"),
     "show": ShortHelp(
+        "Show which tokens of a row are trained.",
         "chats.jsonl --line 12 --model MODEL --train-on assistant",
         "config model line split tokens train-on chat-template type max-seq-length",
     ),
-    "explain": ShortHelp("split-leak"),
-    "freeze": ShortHelp(
-        "chats.jsonl --model MODEL --train-on assistant --valid-size 0.1 --out ready",
-        "config model out train-on type map fix drop valid-size test-size max-seq-length overflow json",
-    ),
-    "verify": ShortHelp("ready"),
-    "convert": ShortHelp("faq.csv --out faq.jsonl", "out type map gap encoding sheet drop keep split"),
-    "split": ShortHelp(
-        "chats.jsonl --out data --valid-size 0.1 --test-size 0.1",
-        "out valid-size test-size group-by stratify splits-from data-seed type map json",
-    ),
-    "export": ShortHelp(
-        "corpus.jsonl --format bin --model MODEL --out tokens",
-        "format out model train-on type valid-size max-seq-length append-eod json",
-    ),
-    "diff": ShortHelp("frozen/ID chats.jsonl", "config model type map json"),
+    "explain": ShortHelp("Say what a rule finds, and how to fix it.", "split-leak"),
     "compare": ShortHelp(
+        "Compare models on your data: lengths, faults, memory and time.",
         "chats.jsonl --model A --model B --machine m4-16gb",
         "config model machine train-on type max-seq-length epochs report json",
     ),
-    "init": ShortHelp("--for classifier --data tickets.csv"),
-    "doctor": ShortHelp("--self-test"),
+    "diff": ShortHelp(
+        "List what differs between two versions of the data.", "frozen/ID chats.jsonl", "config model type map json"
+    ),
+    "verify": ShortHelp("Check that a folder which this tool wrote is unchanged.", "ready"),
+    "convert": ShortHelp(
+        "Convert tables, exports or Hub datasets to JSONL.",
+        "faq.csv --out faq.jsonl",
+        "out type map gap encoding sheet drop keep split",
+    ),
+    "split": ShortHelp(
+        "Split rows into train, valid and test.",
+        "chats.jsonl --out data --valid-size 0.1 --test-size 0.1",
+        "out valid-size test-size group-by stratify splits-from type map json",
+    ),
+    "freeze": ShortHelp(
+        "Check the data, and write a read-only copy to train on later.",
+        "chats.jsonl --model MODEL --train-on assistant --out ready",
+        "config model out train-on type map fix drop valid-size test-size max-seq-length overflow json",
+    ),
+    "export": ShortHelp(
+        "Write token bins, a Megatron dataset or parquet.",
+        "corpus.jsonl --format bin --model MODEL --out tokens",
+        "format out model train-on type valid-size max-seq-length append-eod json",
+    ),
 }
+_CLOSING = """
+Start with 'mlx-dataprep init', or see 'mlx-dataprep COMMAND --help'.
+Options: --version, --install-completion, --show-completion.
+Exit status: 0 passed, 1 a check failed, 2 could not run, 3 training failed.
+"""
+
+
+class Overview(TyperGroup):
+    """The program's own help: one line for each command."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if not args and not ctx.resilient_parsing:
+            typer.echo(ctx.get_help())
+            raise typer.Exit(COULD_NOT_RUN)
+        return super().parse_args(ctx, args)
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        formatter.write_usage(ctx.command_path, "COMMAND [OPTIONS]")
+        formatter.write(f"\n{self.help}\n")
+        for title, names in groupby(self.commands, lambda name: getattr(self.commands[name], "rich_help_panel", "")):
+            formatter.write(f"\n{title}:\n")
+            formatter.write("".join(f"  {name:<9}{SHORT_HELP[name].summary}\n" for name in names))
+        formatter.write(_CLOSING)
 
 
 class Command(TyperCommand):
@@ -72,7 +120,7 @@ class Command(TyperCommand):
     def _write_help(self, ctx: Any, formatter: Any, *, everything: bool) -> None:
         short = SHORT_HELP[str(self.name)]
         formatter.width = min(_WIDTH, max(shutil.get_terminal_size((_WIDTH, 0)).columns, 60))
-        formatter.write_usage(ctx.command_path, " ".join(self.collect_usage_pieces(ctx)))
+        formatter.write_usage(ctx.command_path, " ".join(piece.strip("{}") for piece in self.collect_usage_pieces(ctx)))
         formatter.write_paragraph()
         formatter.write_text(inspect.cleandoc(self.help or ""))
         formatter.write(f"\nExample:\n  mlx-dataprep {self.name} {short.example}\n")
@@ -87,7 +135,7 @@ class Command(TyperCommand):
         for title, members in groups.items():
             if members:
                 with formatter.section(title):
-                    formatter.write_dl([_entry(each) for each in members], col_max=30)
+                    formatter.write_dl([_entry(each) for each in members], col_max=20)
         if others and not everything:
             formatter.write(f"\n--help-all lists {len(others)} more options.\n")
 

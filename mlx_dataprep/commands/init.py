@@ -11,6 +11,8 @@ from mlx_dataprep.storage.atomic import atomic_file
 JOBS = ("classifier", "chat", "tools", "documents", "preferences")
 RECIPE = "recipe.yaml"
 _STARTER = Path(__file__).parent.parent / "starter"
+# A run on a sample is so short that --keep-best would otherwise get one validation.
+_FOR_THE_SAMPLE = r"steps_per_eval: 4  # for this small sample; \1 suits real data"
 
 
 def write_starter(folder: Path, job: str | None, model: str | None, data: str | None) -> list[Path]:
@@ -21,6 +23,8 @@ def write_starter(folder: Path, job: str | None, model: str | None, data: str | 
     recipe = (source / RECIPE).read_text("utf-8")
     for key, value in (("model", model), ("data", data)):
         recipe = _with_value(recipe, key, _seen_from(folder, value)) if value else recipe
+    if not data:
+        recipe = re.sub(r"(?m)^steps_per_eval: (\d+)", _FOR_THE_SAMPLE, recipe)
     samples = [] if data else [*source.glob("sample.*"), *source.glob("sample/*"), *source.glob("data/*")]
     files = {folder / RECIPE: recipe.encode()}
     files |= {folder / path.relative_to(source): path.read_bytes() for path in sorted(samples)}

@@ -21,7 +21,7 @@ SPEED = "Speed"
 class Options:
     revision: str | None = setting(None, "The model's branch, tag or commit.", DATA)
     train_on: Literal["all", "last", "assistant"] | None = setting(
-        None, "Use an exact mask in place of the stock one.", DATA, role=Role.TOKENS | Role.LOOP
+        None, "Train on: assistant (every answer), last or all.", DATA, metavar="MASK", role=Role.TOKENS | Role.LOOP
     )
     template_arg: tuple[str, ...] = setting(
         (),
@@ -33,7 +33,7 @@ class Options:
     )
     chat_template: str | None = setting(
         None,
-        "Use this template: a Jinja file, another model, chatml or llama3.",
+        "plain, chatml, llama3, another model or a Jinja file.",
         DATA,
         metavar="TEMPLATE",
         role=Role.TOKENS | Role.LOOP,
@@ -55,10 +55,10 @@ class Options:
     strict: bool = setting(False, "Accept only plain alternating chats in clean UTF-8.", RULES)
     allow: tuple[str, ...] = setting((), "Make this error a warning. Repeats.", RULES, metavar="RULE")
     drop: tuple[str, ...] = setting(
-        (), "Leave this rule's rows out of the copy. Repeats.", RULES, metavar="RULE", role=Role.SELECTION
+        (), "Leave out the rows that this rule finds. Repeats.", RULES, metavar="RULE", role=Role.SELECTION
     )
     fix: tuple[str, ...] = setting(
-        (), "Fix this rule's rows in the copy, or all. Repeats.", RULES, metavar="RULE", role=Role.ROWS
+        (), "Fix the rows that this rule finds, or all. Repeats.", RULES, metavar="RULE", role=Role.ROWS
     )
     deny: tuple[str, ...] = setting((), "Make this warning an error, or all. Repeats.", RULES, metavar="RULE")
     near_duplicates: float | None = setting(
@@ -69,18 +69,18 @@ class Options:
         (), "No training row may hold a prompt of this source. Repeats.", RULES, metavar="FILE", commas=False
     )
     max_line_bytes: int = setting(MAX_LINE_BYTES, "The longest line to read.", RULES, size=True, least=1)
-    max_findings: int = setting(1000, "Findings listed per rule. Counts are always whole.", RULES, least=1)
+    max_findings: int = setting(1000, "Findings to list for each rule. All are counted.", RULES, least=1)
 
     type: str | None = setting(
         None,
-        "Convert from this type: auto, alpaca, sharegpt, transcript, documents...",
+        "Convert the rows from: auto, alpaca, transcript...",
         READING,
         metavar="TYPE",
         role=Role.READING,
     )
     map: tuple[str, ...] = setting(
         (),
-        "Read a field from another column, or give a speaker a role. Repeats.",
+        "Name a field's column, or a role's speaker. Repeats.",
         READING,
         metavar="FIELD=COLUMN",
         role=Role.READING,
@@ -89,7 +89,7 @@ class Options:
     sheet: str | None = setting(None, "The workbook's sheet to read.", READING, metavar="NAME", role=Role.READING)
     gap: str | None = setting(
         None,
-        "A pause this long starts a new conversation; 6h in a messenger.",
+        "The pause that ends a conversation; 6h in a messenger.",
         READING,
         metavar="TIME",
         role=Role.READING,
@@ -107,7 +107,7 @@ class Options:
         role=Role.ROWS,
     )
     overflow: Literal["error", "drop", "truncate", "split"] = setting(
-        "error", "What to do with long rows.", SHAPING, role=Role.ROWS
+        "error", "Long rows: error, drop, truncate, split.", SHAPING, metavar="POLICY", role=Role.ROWS
     )
     truncate: Literal["start", "middle", "end"] = setting(
         "start", "Where --overflow truncate cuts a prompt.", SHAPING, role=Role.ROWS
@@ -117,13 +117,13 @@ class Options:
         None, "Store tool-call arguments as objects or as JSON strings.", SHAPING, role=Role.ROWS
     )
     valid_size: float | None = setting(
-        None, "Share or number of rows to hold out as valid.", SHAPING, least=0, role=Role.SELECTION
+        None, "Hold out this share or number of rows for validation.", SHAPING, least=0, role=Role.SELECTION
     )
     test_size: float | None = setting(
-        None, "Share or number of rows to hold out as test.", SHAPING, least=0, role=Role.SELECTION
+        None, "Hold out this share or number of rows for the test.", SHAPING, least=0, role=Role.SELECTION
     )
     group_by: str | None = setting(
-        None, "Keep rows with one value here in one split.", SHAPING, metavar="FIELD", role=Role.SELECTION
+        None, "Keep rows that share this field's value in one split.", SHAPING, metavar="FIELD", role=Role.SELECTION
     )
     stratify: bool = setting(False, "Keep each label's share in every split.", SHAPING, role=Role.SELECTION)
     resplit: bool = setting(False, "Pool the splits, and split them again.", SHAPING, role=Role.SELECTION)
@@ -131,7 +131,7 @@ class Options:
         None, "Train on a seeded sample of this many rows.", SHAPING, metavar="N", least=1, role=Role.SELECTION
     )
     splits_from: str | None = setting(
-        None, "Keep this copy's rows in their splits.", SHAPING, metavar="COPY", role=Role.SELECTION
+        None, "Keep each row in the split that it has in this copy.", SHAPING, metavar="COPY", role=Role.SELECTION
     )
     order: Literal["file", "length", "shuffle", "prefix"] = setting(
         "file", "The order of the training rows.", SHAPING, role=Role.SELECTION
@@ -140,10 +140,10 @@ class Options:
         0, "The seed for splitting, sampling and order.", SHAPING, least=0, most=2**32 - 1, role=Role.SELECTION
     )
 
-    epochs: float | None = setting(None, "Set --iters to this many passes.", PLANNING, least=1e-6)
-    machine: str | None = setting(None, "Plan for this Mac, such as m4-16gb.", PLANNING)
+    epochs: float | None = setting(None, "Train for this many passes over the rows.", PLANNING, least=1e-6)
+    machine: str | None = setting(None, "Plan for this Mac, such as m4-16gb.", PLANNING, metavar="MAC")
     memory: str | None = setting(None, "Plan for this much usable memory, such as 10GiB.", PLANNING, metavar="SIZE")
-    fit: bool = setting(False, "Choose checkpointing, batch and accumulation to fit the memory.", PLANNING)
+    fit: bool = setting(False, "Adjust checkpointing and the batch to fit the memory.", PLANNING)
     loss: Literal["auto", "lean", "full"] = setting(
         "auto", "With --train-on, lean computes logits for trained tokens only.", PLANNING, role=Role.LOOP
     )
@@ -157,7 +157,7 @@ class Options:
     )
     max_shapes: int | None = setting(
         None,
-        "With --batch-tokens, compile at most this many batch shapes.",
+        "With --train-on, compile at most this many batch shapes.",
         PLANNING,
         metavar="N",
         least=1,
@@ -173,8 +173,10 @@ class Options:
         None, "The speed that the trainer printed, for the hours in the plan.", PLANNING, metavar="N", least=1e-3
     )
 
-    out: str | None = setting(None, "The frozen copy's folder; frozen/<id> by default.", SHAPING, metavar="DIR")
-    trial: bool | None = setting(None, "First measure the widest batch. The default on a GPU.", RUNNING)
+    out: str | None = setting(None, "The frozen copy's folder. Default: frozen/<id>.", SHAPING, metavar="DIR")
+    trial: bool | None = setting(
+        None, "First measure the heaviest batch's memory. The default on a GPU, and with --fit.", RUNNING
+    )
     stock: bool = setting(False, "Run the unmodified mlx_lm.lora, without the guards.", RUNNING)
     rank: int | None = setting(None, "LoRA's rank; 8 by default.", RUNNING, metavar="N", least=1, role=Role.SWEEP)
     lora_scale: float | None = setting(
@@ -182,7 +184,7 @@ class Options:
     )
     sweep: tuple[str, ...] = setting(
         (),
-        "Try these values of a setting, and keep the best run. Repeats.",
+        "Try these values, and keep the best run. Repeats.",
         RUNNING,
         metavar="NAME=A,B",
         commas=False,
@@ -203,7 +205,7 @@ class Options:
     resume: bool = setting(False, "Continue from the last checkpoint.", RUNNING, role=Role.LOOP)
     overwrite: bool = setting(False, "Replace an adapter that is already there.", RUNNING)
     detach: bool = setting(False, "Train in the background; see the status command.", RUNNING)
-    hosts: str | None = setting(None, "Train on these hosts, separated by commas.", RUNNING, role=Role.LOOP)
+    hosts: str | None = setting(None, "Train on these IPv4 addresses, separated by commas.", RUNNING, role=Role.LOOP)
     hostfile: str | None = setting(
         None, "Train on the hosts of this mlx.launch file.", RUNNING, metavar="FILE", role=Role.LOOP
     )

@@ -14,10 +14,8 @@ OPTIMIZERS = ("adam", "adamw", "muon", "sgd", "adafactor")
 class Trainer:
     model: str | None = setting(None, "A model on the Hub, or a local folder.", DATA, metavar="MODEL")
     data: str | None = setting(None, "The same as the DATA argument.", DATA, metavar="DATA")
-    mask_prompt: bool = setting(False, "Train on the last answer only, with the stock mask.", DATA, role=Role.TOKENS)
-    max_seq_length: int = setting(
-        2048, "The trainer cuts rows after this many tokens.", DATA, least=2, role=Role.TOKENS
-    )
+    mask_prompt: bool = setting(False, "Train on the last answer only, with mlx-lm's own mask.", DATA, role=Role.TOKENS)
+    max_seq_length: int = setting(2048, "The most tokens in a row.", DATA, least=2, role=Role.TOKENS)
     batch_size: int = setting(4, "Rows in a batch.", DATA, least=1)
     trust_remote_code: bool = setting(False, "Let the model's own Python code run.", DATA)
 

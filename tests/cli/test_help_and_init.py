@@ -23,13 +23,20 @@ COMMANDS = typer.main.get_command(APP).commands
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_fits_one_screen_and_help_all_has_every_flag(name):
     short, whole = (
-        CliRunner().invoke(APP, [name, flag], env={"COLUMNS": "100"}).output for flag in ("--help", "--help-all")
+        CliRunner().invoke(APP, [name, flag], env={"COLUMNS": "80"}).output for flag in ("--help", "--help-all")
     )
-    assert len(short.splitlines()) <= 40
+    assert len(short.splitlines()) <= 30 and max(map(len, short.splitlines())) <= 80
     assert all(f"--{flag}" in short for flag in SHORT_HELP[name].flags.split())
     listed = {flag for each in COMMANDS[name].params if not each.hidden for flag in each.opts if flag[0] == "-"}
     assert listed <= set(re.findall(r"-[\w-]+", whole))
-    COMMANDS[name].make_context(name, shlex.split(SHORT_HELP[name].example))
+    COMMANDS[name].make_context(name, shlex.split(SHORT_HELP[name].example.replace("\\\n", "")))
+
+
+def test_the_overview_has_a_line_for_each_command():
+    lines = CliRunner().invoke(APP, ["--help"]).output.splitlines()
+    assert CliRunner().invoke(APP, []).output.splitlines() == lines
+    assert [line.split()[0] for line in lines if line.startswith("  ")] == list(COMMANDS)
+    assert max(map(len, lines)) <= 80
 
 
 @pytest.mark.parametrize("job", JOBS)
@@ -37,6 +44,7 @@ def test_a_jobs_recipe_passes_on_its_sample(job, model):
     write_starter(Path(), job, str(model), None)
     report = check(config="recipe.yaml")
     assert report.ok and set(report.splits) == {"train", "valid"}, report.findings
+    assert "ignored-setting" not in report.counts
 
 
 def test_the_users_data_takes_the_samples_place():
