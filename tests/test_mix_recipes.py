@@ -81,7 +81,7 @@ def test_the_help_desk_page_leads_to_a_better_model(model):
     Path("recipes").symlink_to(ROOT / "recipes")
     commands = re.findall("^mlx-dataprep (.*)", (ROOT / "docs/help-desk.md").read_text(), re.M)
     assert [command.split()[0] for command in commands] == ["check", "train", "eval"]
-    for command, flags in zip(commands[1:], (["--model", model], ["--samples", 1, "--max-tokens", 2]), strict=True):
+    for command, flags in zip(commands[1:], (["--model", model], ["--samples", 0]), strict=True):
         done = cli(*command.split(), *flags)
         assert done.returncode == 0, done.stdout + done.stderr
 

@@ -106,6 +106,8 @@ class Assessment:
         if not (self.exam.objective.is_preference and sheet.task == "text"):
             on_task = verdict.task_objections(sheet, self.sheets["base"], self.level)
             found += [each for each in on_task if each.verdict == "worse" or not broken]
+        elif not broken:
+            found += verdict.cut_off_objections(sheet)
         if len(sheet.answered) == sheet.cut_off:  # only answers can show that such a model still works
             found += [Objection("not-proven", text) for text in self._collapse]
         if adapter.reward_accuracy is not None and not found:

@@ -138,8 +138,8 @@ def task_objections(adapter: AnswerSheet, base: AnswerSheet, level: float = LEVE
             f"{base.mean(name):.3f}. Read the answers with --report; a lower --learning-rate changes the model less.",
         )
     name = "right_tool" if adapter.task == "calls" else MAIN_METRIC[adapter.task]
-    if adapter.task != "text" and 2 * adapter.cut_off > len(adapter.answered):
-        yield Objection("not-proven", "Most answers do not fit within --max-tokens, so they were not judged. Raise it.")
+    if unjudged := list(cut_off_objections(adapter)):
+        yield from unjudged
     elif adapter.task == "label":
         yield from _majority_objections(adapter, level)
     elif adapter.mean(name) == 0:
@@ -151,6 +151,13 @@ def task_objections(adapter: AnswerSheet, base: AnswerSheet, level: float = LEVE
             f"The adapter's {name}, {adapter.mean(name):.3f}, could be luck: its answers score about as well against "
             f"other rows' references. {_TRAIN_MORE} Or hold out more rows.",
         )
+
+
+def cut_off_objections(sheet: AnswerSheet) -> Iterator[Objection]:
+    """A score needs most of the answers. Free text needs a few whole ones, to show that the model ends its turn."""
+    total = len(sheet.answered)
+    if 2 * sheet.cut_off > total and (sheet.task != "text" or total - sheet.cut_off < _LEAST_ANSWERS):
+        yield Objection("not-proven", "Most answers do not fit within --max-tokens, so they were not judged. Raise it.")
 
 
 def ignores_prompts(sheet: AnswerSheet) -> bool:

@@ -160,7 +160,9 @@ def test_an_answer_that_the_limit_cut_off_is_not_judged():
     cut = [stored("The", stopped=False, cut_off=True)] * 4
     graded = sheet("text", ["The one", "The other"] * 2, cut)
     assert graded.rates["stop_rate"] is None and values(graded)["chrf"] is None
-    assert verdict_on("text", ["The one", "The other"] * 2, cut) == "better"
+    assert verdict_on("text", ["The one", "The other"] * 2, cut) == "not-proven"
+    references = [f"Pip says: {words(3, n)}" for n in range(7)]
+    assert verdict_on("text", references, [*cut, *references[4:]]) == "better"
     assert {verdict_on(task, ["1", "2"] * 2, cut) for task in ("label", "number", "json", "calls")} == {"not-proven"}
 
 
