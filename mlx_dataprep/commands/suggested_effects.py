@@ -14,6 +14,7 @@ from mlx_dataprep.rules.registry import rules
 from mlx_dataprep.settings.merge import Settings
 
 _COPIES = ("duplicate", "split-leak")
+_ROWS_OF_A_LABEL = 5  # fewer may be a typo or a stray cell
 
 
 def loses_most_rows(passed: Checked, failed: Checked) -> bool:
@@ -29,6 +30,18 @@ def loses_most_rows(passed: Checked, failed: Checked) -> bool:
     is_long = table.row_faults.rows_with(lambda fault: fault.rule in ("too-long", "prompt-cut"), len(table))
     lost, kept = rejected & ~is_no_loss, passed.selection.rows - rejected.sum()
     return bool((lost & ~is_long).sum() > kept or lost.sum() > 2 * kept)
+
+
+def loses_a_label(after: Checked, before: Checked) -> bool:
+    """Whether every row of a label is left out, so that the model could never give it. `nan` is no label."""
+    labels = before.selection.labels
+    if not labels or len(after.table) != len(before.table) or "placeholder-text" in after.report.dropped:
+        return False
+    had, has = (
+        np.bincount(rows + 1, minlength=labels.count + 1)[1:]
+        for rows in (labels.label_of, labels.label_of[~after.selection.rejected])
+    )
+    return bool(((had >= _ROWS_OF_A_LABEL) & (has == 0)).any())
 
 
 def described(found: Recheck, given: Settings, longest: int) -> Suggestion:

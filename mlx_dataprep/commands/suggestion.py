@@ -2,7 +2,8 @@
 
 Only what is declared safe is tried: a `Remedy.safe`, a fix with `fix_is_safe`, splitting long rows, and dropping.
 The steps go from keeping rows to losing them. Each is tried on the data, and the whole result is checked before it is
-shown. Where a choice is the user's, or most rows would go, there is no suggestion.
+shown. Where a choice is the user's, or most rows or a whole label would go,
+there is no suggestion.
 """
 
 from contextlib import suppress
@@ -12,11 +13,12 @@ from typing import Any
 import numpy as np
 
 from mlx_dataprep.checking.check import Checked
+from mlx_dataprep.checking.hash_index import Rows
 from mlx_dataprep.checking.inputs import ResolvedData
 from mlx_dataprep.checking.report import Suggestion
 from mlx_dataprep.checking.source_rows import SECRET, rows_with_secrets
 from mlx_dataprep.commands.suggested_conversion import UsersChoice, convert, is_in_doubt
-from mlx_dataprep.commands.suggested_effects import described, loses_most_rows
+from mlx_dataprep.commands.suggested_effects import described, loses_a_label, loses_most_rows
 from mlx_dataprep.commands.trials import MOST_ROUNDS, Recheck, Rechecker
 from mlx_dataprep.errors import DataprepError
 from mlx_dataprep.findings import Fault, Remedy
@@ -51,10 +53,13 @@ class _Search:
         if "mixed-formats" in self._now.checked.report.errors.keys() - self._failed.report.errors.keys():
             self._now = convert(self._now, self._runner)  # a fix has made chats of some prompt and completion rows
         self._apply_remedies()
+        whole = self._now.checked
         if "too-long" in self._now.checked.report.errors and self._own.overflow == "error":
             self._fit_long_rows()
             self._apply_remedies()
         self._drop()
+        if loses_a_label(self._now.checked, whole):
+            raise UsersChoice
         self._settle_the_run()
         return self._now
 
@@ -146,15 +151,7 @@ class _Search:
 
     def _settle_the_run(self) -> None:
         """Remove the fixes that changed nothing, check the whole result with its plan, and cure what that finds."""
-        changes: dict[str, Any] = {}
-        if "fix" in self._now.changes:
-            # A dropped row counts too: without its fix, the rule that drops it might not find it.
-            used = edits_in(int(np.bitwise_or.reduce(self._now.checked.table["fixes"])))
-            changes["fix"] = tuple(
-                name
-                for name in self._now.changes["fix"]
-                if name in (*self._own.fix, *used) or rules()[name].reads in (Reads.BYTES, Reads.DATASET)
-            )
+        changes: dict[str, Any] = {"fix": self._needed_fixes()} if "fix" in self._now.changes else {}
         for _ in range(MOST_ROUNDS):
             if changes or self._now.checked is not self._failed:
                 self._now = self._try(self._now, planning=True, **changes)
@@ -169,6 +166,22 @@ class _Search:
                 changes["fix"] = (*now.resolved.settings.options.fix, SECRET)
             if not changes:
                 return
+
+    def _needed_fixes(self) -> tuple[str, ...]:
+        """Those that change a row that stays, and the others only if a rule needs them to find a row that it drops."""
+        now, rejected = self._now, self._now.checked.selection.rejected
+
+        def used_by(edits: Rows) -> tuple[str, ...]:
+            used = (*self._own.fix, *edits_in(int(np.bitwise_or.reduce(edits))))
+            whole_file = (Reads.BYTES, Reads.DATASET)
+            return tuple(name for name in now.changes["fix"] if name in used or rules()[name].reads in whole_file)
+
+        every, fewer = used_by(now.checked.table["fixes"]), used_by(now.checked.table["fixes"][~rejected])
+        if fewer != every and now.is_small:
+            trial = self._try(now, fix=fewer)
+            if not trial.blocked().any() and np.array_equal(trial.checked.selection.rejected, rejected):
+                return fewer
+        return every
 
     def _rejects_a_secret(self) -> bool:
         """Whether rejected.jsonl would get a secret, and the user has not said what to do with those."""

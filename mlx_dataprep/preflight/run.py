@@ -178,7 +178,7 @@ def _batch_faults(work: Workload) -> Iterator[Fault]:
     lengths, keys = work.splits["train"][:2]
     size = trainer.batch_size
     if spare := len(batches.left_over):
-        message = f"{spare:,} of {len(keys):,} training rows fill no batch of {size:,}, so they are never trained."
+        message = f"Batches of {size:,} leave {spare:,} of {len(keys):,} training rows untrained."
         even = next((n for n in range(size - work.ranks, 0, -work.ranks) if len(keys) % n == 0), None)
         fault, more = Fault("rows-never-trained", message), f"Add {plural(size - spare, 'row')}"
         yield (

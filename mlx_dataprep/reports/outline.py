@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from mlx_dataprep.checking.report import Lengths, Report, SplitReport, Suggestion
 from mlx_dataprep.findings import Finding, Severity, place, plural
+from mlx_dataprep.records import PAIRED
 from mlx_dataprep.reports.text import shell_line
 from mlx_dataprep.rules.registry import Level, Reads, rules
+from mlx_dataprep.settings.command_line import with_flags
 
 Grid = list[list[str]]  # the first row is the header
 Excerpts = dict[tuple[str | None, int | None], str]  # rows' text, by file and line
@@ -94,11 +96,14 @@ def context(report: Report) -> list[tuple[str, str]]:
     """The model, template, limit and mask that the figures apply to."""
     if not report.model:
         return []
-    model = report.model
+    model, mask = report.model, _MASKS[report.mask or "none"]
+    if not report.mask or report.mask == "none":
+        is_paired = any(split.format in {kind.label for kind in PAIRED} for split in report.splits.values())
+        mask = "only the answers are trained" if is_paired else mask
     return [
         ("Model", f"{model.id} at commit {model.revision}" if model.revision else f"{model.id} (a local folder)"),
         ("Template", f"sha256 {model.template_sha256}" if model.template_sha256 else "none"),
-        ("Limit", f"{report.max_seq_length:,} tokens; {_MASKS[report.mask or 'none']}"),
+        ("Limit", f"{report.max_seq_length:,} tokens; {mask}"),
         ("Engine", report.engine or ""),
     ]
 
@@ -196,20 +201,15 @@ def verdict(report: Report) -> str:
 
 
 def way_forward(report: Report, command: Sequence[str] = ()) -> list[str]:
-    """The suggestion in words, and then as the whole `command` with its flags, or as the flags alone.
-
-    The lines after those two say what it does.
-    """
+    """What the suggestion does, and last the whole `command` with its flags, or the flags alone."""
     if not (suggestion := report.suggestion):
         return []
-    end = command.index("--") if "--" in command else len(command)
-    words = shell_line([*command[:end], *suggestion.args, *command[end:]])
     kept, checked = suggestion.rows_kept, report.rows_checked
     # Splitting long rows and weights make more rows, and joining a transcript's messages makes fewer.
     is_subset = kept <= checked and suggestion.rows_checked == checked
     rows = f"keeps {kept:,} of {plural(checked, 'row')}" if is_subset else f"gives {plural(kept, 'row')}"
-    sentence = f"This passes, and {rows}:" if command else f"With these flags added the check passes, and {rows}:"
-    return [sentence, words, *_effects(suggestion)]
+    sentence = f"The command below passes, and {rows}." if command else f"With the flags below it passes, and {rows}."
+    return [sentence, *_effects(suggestion), shell_line(with_flags(command, suggestion.args))]
 
 
 def _effects(suggestion: Suggestion) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Writes settings as the words of a command line."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from mlx_dataprep.settings.fields import about
@@ -27,6 +28,23 @@ def as_flags(values: dict[str, Any]) -> list[str]:
         elif value is not None and value is not False:
             words += [flag_name(name), str(value)]
     return words
+
+
+def with_flags(command: Sequence[str], flags: Sequence[str]) -> list[str]:
+    """The command with these flags added, and without the earlier ones that they override."""
+    overridden = {}  # each spelling, and how many words it takes
+    for name, declared in (OPTION_FIELDS | TRAINER_FIELDS).items():
+        own, opposite = flag_name(name), flag_name(f"no_{name}")
+        if (own in flags or opposite in flags) and not isinstance(declared.default, tuple):
+            overridden |= {own: 1 if "bool" in str(declared.type) else 2, opposite: 1}
+    end = command.index("--") if "--" in command else len(command)
+    kept, at = [], 0
+    while at < end:
+        flag, equals, _ = command[at].partition("=")
+        if flag not in overridden:
+            kept.append(command[at])
+        at += 1 if equals else overridden.get(flag, 1)
+    return [*kept, *flags, *command[end:]]
 
 
 def trainer_flags(trainer: Trainer) -> list[str]:

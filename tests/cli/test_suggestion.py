@@ -17,6 +17,8 @@ from mlx_dataprep.checking.check import run_check
 from mlx_dataprep.cli.next_command import after_check, after_freeze
 from mlx_dataprep.commands.check import check_data, resolve_arguments
 from mlx_dataprep.judging.policy import RuleSet
+from mlx_dataprep.reports.outline import context
+from mlx_dataprep.settings.command_line import with_flags
 from mlx_dataprep.settings.merge import OPTION_FIELDS, TRAINER_FIELDS, load_settings
 
 # Each plants a fault in a sound row. The first ones can be fixed.
@@ -103,8 +105,8 @@ def test_the_mildest_remedy_is_chosen(model, rows, settings, args):
 
 def test_text_rows_get_the_prompt_mask_turned_off():
     done = cli("check", write_jsonl(Path("t.jsonl"), [{"text": words(9)}]), "--mask-prompt")
-    command = done.stdout.splitlines()[-2].split()
-    assert (command[-1], cli(*command[1:]).returncode) == ("--no-mask-prompt", 0)
+    command = done.stdout.splitlines()[-1].split()
+    assert (command[2:], cli(*command[1:]).returncode) == (["t.jsonl", "--no-mask-prompt"], 0)
 
 
 def test_there_is_none_where_no_flag_helps(model):
@@ -141,10 +143,10 @@ def test_the_printed_command_runs_as_it_is(monkeypatch):
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=":")
     write_data(Path("my data"), train=[*chats(9), chats(1)[0], HOPELESS[1](chat("a", "b"))])
     Path("r.yaml").write_text("dataprep: {drop: [duplicate]}")
-    *_, sentence, command, effects = cli(
+    *_, sentence, effects, command = cli(
         "freeze", "-c", "r.yaml", "--system", "It's\n$HOME", "--out", "copy", "--", "my data"
     ).stdout.splitlines()
-    assert sentence == "This passes, and keeps 9 of 11 rows:"
+    assert sentence == "The command below passes, and keeps 9 of 11 rows."
     assert effects == "Rows: 9 fixed (system 9); 2 dropped (duplicate 1, empty-content 1)."
     assert subprocess.run(["bash", "-c", command], capture_output=True).returncode == 0
     assert json.loads(Path("copy/train.jsonl").read_text().splitlines()[0])["messages"][0] == system("It's\n$HOME")
@@ -162,6 +164,31 @@ def test_findings_are_ordered_by_harm():
 def test_a_fix_stays_if_only_a_dropped_row_needs_it():
     rows = [*chats(9), FIXABLE[1](chats(1)[0])]
     assert follow(write_jsonl(Path("t.jsonl"), rows)).args == ["--fix", "no-final-answer", "--drop", "duplicate"]
+
+
+def test_no_fix_is_suggested_for_a_row_that_is_dropped_anyway():
+    rows = [*chats(9), FIXABLE[0](chat("a", " "))]
+    assert follow(write_jsonl(Path("t.jsonl"), rows)).args == ["--drop", "empty-content"]
+
+
+@pytest.mark.parametrize("earlier", [["--num-layers", "40"], ["--num-layers=40"]])
+def test_a_suggested_value_takes_the_earlier_ones_place(earlier):
+    flags = ["--num-layers", "2", "--drop", "b", "--fit"]
+    command = with_flags(["check", "--fit", "--drop", "a", *earlier, "--seed", "1", "--", "--fit"], flags)
+    assert command == ["check", "--drop", "a", "--seed", "1", *flags, "--", "--fit"]
+
+
+@pytest.mark.parametrize("labels", [["bug", "billing"], ["bug", "billing", "sales"]])
+def test_it_does_not_pass_by_dropping_a_whole_label(labels):
+    rows = [chat(f"Ticket {n}?", label) for n, label in enumerate(labels * 12)]
+    assert follow(write_jsonl(Path("t.jsonl"), [*rows, *[chat(" ", "bug")] * 6])).rows_kept == len(rows)
+    assert check(write_jsonl(Path("t.jsonl"), [*rows, *[chat(" ", "refund")] * 6])).suggestion is None
+
+
+def test_the_prompts_of_pairs_are_not_said_to_be_trained(model):
+    rows = [{"prompt": f"{n}?", "chosen": "Yes.", "rejected": "No."} for n in range(4)]
+    report = check(write_jsonl(Path("t.jsonl"), rows), **with_model(model))
+    assert dict(context(report))["Limit"].endswith("only the answers are trained")
 
 
 def test_rows_that_a_fix_makes_chats_are_not_dropped_for_their_format(model_with):
