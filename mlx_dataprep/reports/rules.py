@@ -12,9 +12,11 @@ _INTRODUCTION = """\
 
 <!-- Written by scripts/write_rules_doc.py from the registry in mlx_dataprep/rules. -->
 
-An error blocks `freeze` and `train`. A warning can spoil the model, and is named in the verdict; a harmless one gets a
-single line. Both have the severity `warning` in JSON. `mlx-dataprep explain RULE` prints the same text with an example,
-and [fixing data](../fixing.md) explains `--fix`, `--drop`, `--allow` and `--deny`.
+`mlx-dataprep explain RULE` says what harm a fault does, how to fix it, and which of
+[`--fix`, `--drop`, `--allow` and `--deny`](../fixing.md) the rule takes.
+
+An error blocks `freeze` and `train`. A warning can spoil the model, and is named in the verdict. A harmless one gets a
+single line, and is a `warning` in JSON too.
 
 - `--strict` takes only rows of `messages` with a `role` and non-blank text: an optional `system`, then `user` and
   `assistant` in turn, in UTF-8 JSONL without a byte-order mark or blank lines, 256 KiB a line. Each breach is an error.
@@ -59,8 +61,6 @@ def rule_manual() -> str:
     """The whole of docs/reference/rules.md."""
     lines = [_INTRODUCTION]
     for stage, own in groupby(rules().values(), lambda rule: rule.reads.value):
-        lines += ["", f"## {stage}", "", "| Rule | Finds | Harm | Fix |", "|---|---|---|---|"]
-        for rule in own:
-            kind = ", ".join([_severity(rule), *(f"`{flag}`" for flag in _flags(rule))])
-            lines.append(f"| `{rule.name}`<br>{kind} | {rule.finds} | {rule.harm} | {rule.hint} |")
+        lines += ["", f"## {stage}", "", "| Rule | Severity | Finds |", "|---|---|---|"]
+        lines += (f"| `{rule.name}` | {_severity(rule)} | {rule.finds} |" for rule in own)
     return "\n".join(lines) + "\n"
