@@ -137,10 +137,13 @@ class Fields:
         value = self.get(*names)
         if value is None:
             name = next((name for name in names if name in self.reading.mapping), names[0])
+            column = self.reading.mapping.get(name) or name
             where = f"An item of {quoted(self._inside)}" if self._inside else "The row"
             raise (Unconvertible if self._inside else MissingField)(
-                f"{where} has no value for {quoted(self.reading.mapping.get(name) or name)}.",
-                f"Its fields are {listed(self.row)}. If one of them holds it, add --map {name}=COLUMN.",
+                f"{where} has no value for {quoted(column)}.",
+                "Fill it in, or use --drop invalid-record."
+                if column in self.row
+                else f"Its fields are {listed(self.row)}. If one of them holds it, add --map {name}=COLUMN.",
             )
         return value
 

@@ -28,7 +28,7 @@ def report_text(report: Report, colour: bool, outcome: str = "", command: Sequen
     verdict = paint(outline.verdict(report), "green" if report.ok else "red", colour)
     blocks.append(f"{one_line(outcome)}\n{verdict}".lstrip())
     if way := outline.way_forward(report, command):
-        blocks.append("\n".join([*map(one_line, way[:-1]), f"  {paint(way[-1], 'bold', colour)}"]))
+        blocks.append("\n".join([*map(one_line, way[:-1]), "", "Next:", f"  {paint(way[-1], 'bold', colour)}"]))
     return "\n\n".join(blocks)
 
 

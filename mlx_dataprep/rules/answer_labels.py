@@ -13,6 +13,7 @@ _FEW_LABELS, _MOST_GRADES = 20, 11
 _MOST_TYPOS, _TYPO_RATIO = 3, 10
 _LONG_WORD = re.compile(r"[a-z]{5,}")
 _NUMBER = re.compile(r"[-+$€£]?[\d.,]+%?")
+_POINT_ZERO = re.compile(r"^(-?\d+)\.0$")
 _WRAPPING = re.compile(r"""^["'`*“‘]+|["'`*”’.!。]+$""")
 _SEPARATOR = re.compile(r"(?<=[^\W\d])[\s_-]+(?=[^\W\d])")
 
@@ -23,8 +24,8 @@ def label_of(answer: str) -> str:
 
 
 def label_stem(answer: str) -> str:
-    """What the variants of a label share, such as `Late_fee` and `late fee.`"""
-    label = label_of(answer)
+    """What the variants of a label share, such as `Late_fee` and `late fee.`, or `1` and `1.0`."""
+    label = _POINT_ZERO.sub(r"\1", label_of(answer))
     return _SEPARATOR.sub(" ", _WRAPPING.sub("", label)) or label
 
 

@@ -12,6 +12,7 @@ from mlx_dataprep.rules.inputs import Row
 from mlx_dataprep.rules.registry import Level, Reads, chat, rule
 from mlx_dataprep.rules.rewriting import map_messages
 from mlx_dataprep.rules.row_settings import RowSettings
+from mlx_dataprep.rules.shape import unused_columns
 
 # Each known role, and the standard role that it counts as.
 ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system", "ipython": "tool"}
@@ -211,7 +212,11 @@ def unknown_field(row: Row) -> Iterator[Fault]:
     """A field that mlx-lm does not read. It is kept."""
     settings, strict = row.settings, row.settings.strict
     known = (settings.features.chat,) if strict else (*settings.features.keys_of(row.example.kind), settings.group_by)
-    if names := _listed([key for key in row.example.record if key not in known]):
+    unknown = [key for key in row.example.record if key not in known]
+    if unknown and not (strict or settings.refuses_unknown_fields or "unused-field" in settings.skipped):
+        reported = unused_columns(row)
+        unknown = [key for key in unknown if key not in reported]
+    if names := _listed(unknown):
         message = f"--strict allows no {names}." if strict else f"mlx-lm does not read {names}."
         yield Fault("unknown-field", message, _STRICT_HINT * strict)
     fields = {"role", "content"} if strict else _FIELDS

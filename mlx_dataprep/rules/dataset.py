@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 Column: TypeAlias = "NDArray[Any]"
 # Stands in a message for the place of another row.
 OTHER = "\0"
+_SAMPLE = 64
 
 
 class SplitSummary(NamedTuple):
@@ -100,6 +101,12 @@ class Dataset(Protocol):
 
     def splits(self) -> dict[str, SplitSummary]:
         """The final splits, for rules that drop no rows."""
+
+
+def training_sample(data: Dataset) -> Column:
+    """The first and last training rows. They stand for a large set, so that little of it is read again."""
+    rows = (data.comparable() & (data.split_of == 0)).nonzero()[0]
+    return rows if len(rows) <= _SAMPLE else rows[[*range(_SAMPLE // 2), *range(-_SAMPLE // 2, 0)]]
 
 
 def grouped(later: Column, first: Column) -> tuple[Column, Column]:

@@ -1,14 +1,17 @@
 """Rules for a set whose answers are labels, and for the labels of KTO rows."""
 
+import re
+from collections import Counter
 from collections.abc import Iterator
 
 from mlx_dataprep.findings import Fault, Remedy, plural, quoted
 from mlx_dataprep.records import Kind
-from mlx_dataprep.rules.dataset import OTHER, Column, Dataset, Labels, RowsFault, SplitSummary
+from mlx_dataprep.rules.dataset import OTHER, Column, Dataset, Labels, RowsFault, SplitSummary, training_sample
 from mlx_dataprep.rules.registry import Level, Reads, chat, rule
 
 # How many times as often as the rarest label the commonest must occur. KTO weighs both of its labels alike.
 _LOPSIDED, _LOPSIDED_KTO = 9, 3
+_GIVEN_AWAY_SHARE = 0.95
 _LEAST_ROWS, _NAMED = 20, 5
 
 
@@ -101,6 +104,40 @@ def label_imbalance(data: Dataset) -> Iterator[Fault]:
                 f" rows, and {quoted(labels.spellings[rare])} of {counts[rare]:,}."
             )
             yield Fault("label-imbalance", message, file=train.file).at(*data.place(_first(labels, train, rare)))
+
+
+@rule(
+    Reads.DATASET,
+    Level.WARNING,
+    harm="The model learns to copy the label. It scores well in eval, and fails on real prompts, which lack it.",
+    hint="Take it out of the prompts, as with --remove REGEX. Ignore this if real prompts name their label too.",
+    example=[chat(f"[{label}] Ticket {n}?", label) for n, label in enumerate(["billing", "bug"] * 12)],
+    rows=False,
+)
+def label_in_prompt(data: Dataset) -> Iterator[Fault]:
+    """Nearly every prompt names its own label, and more often than it names any other."""
+    if not (labels := data.labels):
+        return
+    sample = training_sample(data)
+    sample = sample[labels.label_of[sample] >= 0]
+    own = labels.label_of[sample].tolist()
+    if len(sample) < _LEAST_ROWS or len(set(own)) < 2:
+        return
+    numbers = {_words(text): number for number, text in enumerate(labels.spellings[: labels.count])}
+    # The longest first, so that `not spam` does not count as `spam`.
+    names = re.compile("|".join(f"(?<= ){re.escape(each)}(?= )" for each in sorted(numbers, key=len, reverse=True)))
+    given_away = 0
+    for label, example in zip(own, data.examples(sample), strict=True):
+        prompt = " ".join(str(message.get("content")) for message in example.messages[:-1])
+        counts = Counter(numbers[name] for name in names.findall(f" {_words(prompt)} "))
+        given_away += counts.pop(label, 0) > max(counts.values(), default=0)
+    if given_away >= _GIVEN_AWAY_SHARE * len(sample):
+        message = f"{given_away} of {len(sample)} sampled prompts name their own label."
+        yield Fault("label-in-prompt", message, file=data.place(sample[0])[0])
+
+
+def _words(text: str) -> str:
+    return " ".join(re.findall(r"[^\W_]+", text.casefold()))
 
 
 def _first(labels: Labels, split: SplitSummary, label: int) -> int:

@@ -15,7 +15,7 @@ _CITATION, _MEDIA_STUB = re.compile(CITATION), re.compile(MEDIA_STUB)
 _CODE = re.compile(r"((?<!`)`[^`\n]{1,200}`(?!`)|```(?s:.{0,20000}?)```)")
 
 
-def _outside_code(text: str) -> str:
+def outside_code(text: str) -> str:
     return "\n".join(_CODE.split(text)[::2])
 
 
@@ -45,7 +45,7 @@ def _remove_citations(row: Row) -> Iterator[Json]:
 )
 def export_residue(row: Row) -> Iterator[Fault]:
     """Citation markers from ChatGPT or Gemini, and stubs such as `<Media omitted>` where an attachment was."""
-    texts = [(name, _outside_code(text)) for name, text in prose_of(row)]
+    texts = [(name, outside_code(text)) for name, text in prose_of(row)]
     if name := next((name for name, text in texts if _MEDIA_STUB.search(text)), None):
         hint = "The conversation is about something that the model cannot see. Use --drop export-residue."
         yield Fault("export-residue", f"{name} has a stub in place of an attachment.", hint)

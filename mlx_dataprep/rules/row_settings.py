@@ -17,6 +17,7 @@ _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length"
 class RowSettings:
     features: Features = Features()
     strict: bool = False
+    refuses_unknown_fields: bool = False  # --deny or --drop applies to unknown-field
     max_line_bytes: int = MAX_LINE_BYTES
     group_by: str | None = None
     mask_prompt: bool = False  # the stock mask's; never together with `train_on`
@@ -52,6 +53,7 @@ class RowSettings:
                 trainer.prompt_feature, trainer.completion_feature, trainer.chat_feature, trainer.text_feature
             ),
             strict=options.strict,
+            refuses_unknown_fields=not {"unknown-field", "all"}.isdisjoint((*options.deny, *options.drop)),
             max_line_bytes=options.max_line_bytes,
             group_by=options.group_by,
             mask_prompt=trainer.mask_prompt and not options.train_on,

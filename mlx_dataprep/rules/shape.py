@@ -54,7 +54,15 @@ def unused_field(row: Row) -> Iterator[Fault]:
         fault = Fault(unused.UNUSED_FIELD, "The row has a speaker and a conversation's id, which are not read.")
         yield fault.offering(conversion("transcript", [record]), hint="If each row is one message, add {}.")
         return
+    yield from unused_columns(row).values()
+
+
+def unused_columns(row: Row) -> dict[str, Fault]:
+    record, kind = row.example.record, row.example.kind
     read = (*row.settings.features.keys_of(kind), row.settings.group_by)
-    for column, value in record.items():
-        if column not in read and unused.holds_content(column, value, kind, [record.get(key) for key in read if key]):
-            yield from filter(None, [unused.unused_field(column, kind, record, {})])
+    return {
+        column: fault
+        for column, value in record.items()
+        if column not in read and unused.holds_content(column, value, kind, [record.get(key) for key in read if key])
+        if (fault := unused.unused_field(column, kind, record, {}))
+    }

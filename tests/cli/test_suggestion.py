@@ -143,7 +143,7 @@ def test_the_printed_command_runs_as_it_is(monkeypatch):
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=":")
     write_data(Path("my data"), train=[*chats(9), chats(1)[0], HOPELESS[1](chat("a", "b"))])
     Path("r.yaml").write_text("dataprep: {drop: [duplicate]}")
-    *_, sentence, effects, command = cli(
+    *_, sentence, effects, _, _, command = cli(
         "freeze", "-c", "r.yaml", "--system", "It's\n$HOME", "--out", "copy", "--", "my data"
     ).stdout.splitlines()
     assert sentence == "The command below passes, and keeps 9 of 11 rows."

@@ -12,6 +12,6 @@ dataprep:
   valid_size: 0.15
   stratify: true  # every label in every split
   drop: [duplicate]
-  deny: [secret, label-variant, unused-field]  # these warnings stop the run
+  deny: [secret, label-variant, label-in-prompt, unused-field]  # these warnings stop the run
   epochs: 3
   keep_best: true
