@@ -74,7 +74,8 @@ def plan_run(
         return RunPlan(settings, [*faults, unsuited])
     objective = choose_objective(settings.options, kind)
     faults += objective_faults(settings, objective)
-    has_valid = "valid" in selection.splits
+    # If no row could be held out, another error says why.
+    has_valid = "valid" in selection.splits or bool(settings.options.valid_size)
     if model is None:
         faults += [*validation_faults(settings, has_valid), *_faults_without_a_model(settings, selection)]
         return RunPlan(settings, faults)
