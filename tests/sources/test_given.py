@@ -22,7 +22,8 @@ def test_rows_are_checked_by_their_number_and_freeze_as_their_file_does(kind):
     report = check(kind([*chats(2), chat("Why?", "")]))
     assert found(report, "error") == [("empty-content", 3)]
     assert (report.findings[0].file, report.suggestion.args) == ("<rows>", ["--drop", "empty-content"])
-    from_file = freeze(write_jsonl(Path("a.jsonl"), chats(3)), "a").copy
+    rows = list(dataset(chats(3))) if kind is dataset else chats(3)  # older releases of datasets sort the keys
+    from_file = freeze(write_jsonl(Path("a.jsonl"), rows), "a").copy
     assert freeze(kind(chats(3)), "b").copy.id == from_file.id
 
 

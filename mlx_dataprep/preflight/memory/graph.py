@@ -90,4 +90,6 @@ def export(function: Callable[..., list[Any]], arguments: list[Any], part_of: Ca
             ends[kind] = [name for name, _, _ in event[kind]]
             if kind == "inputs":
                 arrays |= {name: Array(shape, dtype.size, "weights") for name, shape, dtype in event[kind]}
-    return Graph([arrays[name] for name in ends["inputs"]], operations, [arrays[name] for name in ends["outputs"]])
+    # MLX 0.32.4 merges equal outputs into one, and still lists the names of all.
+    outputs = [arrays[name] for name in ends["outputs"] if name in arrays]
+    return Graph([arrays[name] for name in ends["inputs"]], operations, outputs)
