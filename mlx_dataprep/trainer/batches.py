@@ -67,8 +67,23 @@ class Batcher:
         """The batches of the one or two steps that can need the most memory."""
         return [self._batch(step, rank, compiled=True) for step, _ in self._layout.heaviest()]
 
-    def log_probs(self, model: Any, advance: Callable[[int], object] | None = None) -> RowScores:
-        """Score every row once. The ranks share the work, and all get the result. `advance` counts finished rows."""
+    def first_rows(self, steps: int) -> NDArray[np.bool_]:
+        """For each row, whether the first steps of `training` read it, if that starts from the generator's state."""
+        random, is_read = np.random.RandomState(), np.zeros(self.row_count, bool)
+        random.set_state(np.random.get_state())
+        for step in random.permutation(len(self))[:steps].tolist():
+            rows = self._layout.rows(step)
+            is_read[rows[rows != EMPTY]] = True
+        return is_read
+
+    def log_probs(
+        self, model: Any, advance: Callable[[int], object] | None = None, wanted: NDArray[np.bool_] | None = None
+    ) -> RowScores:
+        """Score every row once. The ranks share the work, and all get the result. `advance` counts finished rows.
+
+        With `wanted`, a batch that has none of those rows is skipped, and scores 0. The others stay as they are, so a
+        row's figures do not depend on which rows are wanted.
+        """
         sides, batching = self._objective.sides, self._batching
         layout = lay_out(self.sizes, scoring_batching(self.sizes, batching))
         rank = mx.distributed.init().rank() if batching.ranks > 1 else 0
@@ -77,12 +92,14 @@ class Batcher:
         try:
             for step in range(len(layout)):
                 rows = layout.rows(step)
-                own = rows[rank] != EMPTY
+                own, everyone = rows[rank] != EMPTY, rows[rows != EMPTY]
+                if not (count := len(everyone) if wanted is None else int(wanted[everyone].sum())):
+                    continue
                 values = log_probs(model, self._padded(layout, step, rank, compiled=False))
                 sums[rows[rank][own]] = np.array(values).reshape(sides, -1).T[own]
                 mx.clear_cache()  # shapes differ, so cached buffers would pile up unused
                 if advance:
-                    advance(int((rows != EMPTY).sum()))
+                    advance(count)
         finally:
             model.train(was_training)
         if batching.ranks > 1:

@@ -1,7 +1,7 @@
 """The reference model's log-probabilities, for DPO and KTO.
 
 The reference is the model before its first update, so no second copy of it is needed. Its figures are computed once and
-kept in a file, which a resume and a sweep's other candidates read.
+kept in a file, which a resume and a sweep's other candidates read. A row that no run has needed yet has NaN there.
 """
 
 from contextlib import suppress
@@ -31,8 +31,12 @@ def attach_reference(job: Job, model: Any, splits: dict[str, Batcher], reporter:
     assert job.reference_file
     known = _read_shared(job.reference_file)
     for name, batcher in splits.items():
-        if name not in known:
-            known[name] = _compute(model, name, batcher, reporter)
+        wanted = np.isnan(known[name][:, 0]) if name in known else np.ones(batcher.row_count, bool)
+        if name == "train" and not job.resume and job.trainer.iters < len(batcher):
+            wanted &= batcher.first_rows(job.trainer.iters)
+        if name not in known or wanted.any():
+            computed = _compute(model, name, batcher, wanted, reporter)
+            known[name] = np.where(wanted[:, None], computed, known.get(name, np.float32("nan")))
             if mx.distributed.init().rank() == 0:
                 with atomic_file(Path(job.reference_file)) as draft, draft.open("wb") as stream:
                     np.savez(stream, allow_pickle=False, **known)
@@ -50,8 +54,10 @@ def _read_shared(path: str) -> dict[str, NDArray[np.float32]]:
     return {}
 
 
-def _compute(model: Any, split: str, batcher: Batcher, reporter: Reporter) -> NDArray[np.float32]:
-    total, done = batcher.row_count, 0
+def _compute(
+    model: Any, split: str, batcher: Batcher, wanted: NDArray[np.bool_], reporter: Reporter
+) -> NDArray[np.float32]:
+    total, done = int(wanted.sum()), 0
 
     def advance(rows: int) -> None:
         nonlocal done
@@ -60,7 +66,7 @@ def _compute(model: Any, split: str, batcher: Batcher, reporter: Reporter) -> ND
 
     reporter.note(f"Computing the reference's log-probabilities for {split}, once.")
     model.eval()
-    log_probs = batcher.log_probs(model, advance).log_probs
+    log_probs = batcher.log_probs(model, advance, wanted).log_probs
     mx.clear_cache()
     if not np.isfinite(log_probs).all():
         raise NonFinite(f"The model gives NaN on {split} before any training. A float16 model may need bfloat16.")

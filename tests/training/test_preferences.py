@@ -46,6 +46,19 @@ def test_dpo_learns_and_resumes_exactly_with_the_stored_reference(model):
 
 
 @pytest.mark.slow
+def test_a_short_run_scores_only_its_own_rows_and_resumes_exactly(model):
+    def scored():
+        return np.isfinite(np.load(next(Path("adapters").glob("reference-*.npz")))["train"]).all(axis=1).sum()
+
+    write_data(Path("data"), train=pairs(16), valid=pairs(2, 50))
+    launched(model, iters=2, **SETTINGS)
+    assert scored() == 4
+    launched(model, iters=10, resume=True, **SETTINGS)
+    launched(model, adapter_path="whole", iters=10, **SETTINGS)
+    assert scored() == 16 and same_weights(f"adapters/{ADAPTER}", f"whole/{ADAPTER}")
+
+
+@pytest.mark.slow
 def test_the_starting_adapter_stays_the_reference_when_it_and_the_stored_figures_are_gone(model):
     first = launched(model, adapter_path="sft", objective="sft", iters=4, **SETTINGS)
     start = {"resume_adapter_file": f"sft/{ADAPTER}"} | SETTINGS
