@@ -51,7 +51,8 @@ def split_too_small(data: Dataset) -> Iterator[Fault]:
     if data.settings.options.batch_tokens or not (data.tokenizer or "batch_size" in data.settings.given):
         return
     for name, split in data.splits().items():
-        if 0 < split.rows < trainer.batch_size:
+        # One finding can stand for a whole file that is not read yet, such as a chat without a named speaker.
+        if 0 < split.rows < trainer.batch_size and split.kind is not Kind.UNREADABLE:
             is_used = trainer.test if name == "test" else trainer.trains
             more = f"Use {flag_name(f'{name}_size')} {trainer.batch_size} or more" if split.held_out else "Add rows"
             message = f"{name} has {plural(split.rows, 'row')}, fewer than a batch of {trainer.batch_size:,}."

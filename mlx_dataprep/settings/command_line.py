@@ -32,7 +32,7 @@ def as_flags(values: dict[str, Any]) -> list[str]:
 
 def with_flags(command: Sequence[str], flags: Sequence[str]) -> list[str]:
     """The command with these flags added, and without the earlier ones that they override."""
-    overridden = {}  # each spelling, and how many words it takes
+    overridden: dict[str, int] = {}  # each spelling, and how many words it takes
     for name, declared in (OPTION_FIELDS | TRAINER_FIELDS).items():
         own, opposite = flag_name(name), flag_name(f"no_{name}")
         if (own in flags or opposite in flags) and not isinstance(declared.default, tuple):

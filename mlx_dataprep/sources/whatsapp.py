@@ -27,6 +27,19 @@ _STYLES = tuple(
     )
 )
 _ANDROID = _STYLES[1]
+# How each month's name starts, in English, German, Dutch, French, Spanish, Portuguese, Italian and Indonesian.
+_MONTHS = (
+    *("jan|jän|ene|gen", "feb|fév|fev", "mar|mär|mrt|maa", "apr|avr|abr", "may|mai|mei|mag", "jun|juin|giu"),
+    *("jul|juil|lug", "aug|aoû|ago|agu|agt", "sep|set", "oct|okt|out|ott", "nov", "dec|déc|dez|dic|des"),
+)
+_MONTH, _YEAR = rf"(?P<month>(?:{'|'.join(_MONTHS)})[^\W\d]{{0,7}})\.?", r"(?P<year>\d{4}|\d\d)(?![\d:])"
+_NAMED_DATES = tuple(
+    re.compile(rf"(?i)(?P<lead>{_M}(?:\[(?:[^\],]{{4,16}}, )?)?){date}")
+    for date in (
+        rf"(?P<day>\d\d?)\.?(?: de |[ /-]){_MONTH}(?: de |, |[ /-]){_YEAR}",
+        rf"{_MONTH} (?P<day>\d\d?),? {_YEAR}",
+    )
+)
 _AUTHOR = re.compile(r"([^\n\"“„«]{1,80}?):(?: |$)")
 # Each language's words for the parts of the day, without spaces and dots.
 _AFTERNOON = re.compile(
@@ -55,13 +68,24 @@ class LineStyle(NamedTuple):
 
     pattern: re.Pattern[str]
     has_words: bool  # beside the clock, such as PM
+    names_months: bool
 
 
 def without_direction_marks(text: str) -> str:
     return text.translate(_MARKS)
 
 
+def _with_numeric_date(line: str) -> str:
+    """The line with year/month/day in place of a date such as 14 Mar 2026. Empty if it starts with none."""
+    for pattern in _NAMED_DATES:
+        if found := pattern.match(line[:_HEADER_CHARACTERS].translate(_SPACES)):
+            month = next(n for n, names in enumerate(_MONTHS, 1) if re.match(names, found["month"], re.IGNORECASE))
+            return f"{found['lead']}{2000 + int(found['year']) % 100}/{month}/{found['day']}{line[found.end() :]}"
+    return ""
+
+
 def _start(line: str, style: LineStyle) -> _Start | None:
+    line = _with_numeric_date(line) if style.names_months else line
     head = line[:_HEADER_CHARACTERS].translate(_SPACES)
     if not (found := style.pattern.match(head)) or int(found["hour"]) > 24 or int(found["minute"]) > 59:
         return None
@@ -93,8 +117,8 @@ def _hour(found: re.Match[str]) -> int:
 def whatsapp_style(head: bytes) -> LineStyle | None:
     """How the file's lines start, if it is a WhatsApp chat. A program's log can look much the same."""
     lines = [line for line in head[: 2**16].decode(errors="replace").splitlines() if line.strip()][:_SAMPLE_LINES]
-    for line, pattern, has_words in product(lines[:3], _STYLES, (False, True)):
-        if _start(line, style := LineStyle(pattern, has_words)):
+    for line, pattern, has_words, names_months in product(lines[:3], _STYLES, (False, True), (False, True)):
+        if _start(line, style := LineStyle(pattern, has_words, names_months)):
             starts = list(filter(None, (_start(line, style) for line in lines)))
             people = [start for start in starts if start.author and not _LOG_LEVEL.search(start.author)]
             is_chat = 2 * len(people) >= sum(bool(start.author) for start in starts) and len(starts) > 1

@@ -40,6 +40,12 @@ def whatsapp(*lines, name="chat.txt"):
         "01/03/2026 11:58:00: |01/03/2026 12:02:00: |14/03/2026 23:59:00: |15/03/2026 00:01:00: ",
         "[11:58, 01/03/2026] |[12:02, 01/03/2026] |[23:59, 14/03/2026] |[00:01, 15/03/2026] ",
         "26/02/28 11:58 - |26/02/28 12:02 - |26/03/31 23:59 - |26/04/01 00:01 - ",
+        "1 Mar 2026, 11:58 - |1 Mar 2026, 12:02 - |31 Mar 2026, 23:59 - |1 Apr 2026, 00:01 - ",
+        "Jun 1, 2026, 11:58 AM - |Jun 1, 2026, 12:02 PM - |Jun 30, 2026, 11:59 PM - |Jul 1, 2026, 12:01 AM - ",
+        "[01-Dec-25, 11:58:00] |[01-Dec-25, 12:02:00] |[31-Dec-25, 23:59:00] |[01-Jan-26, 00:01:00] ",
+        "1. März 2026 um 11:58 - |1. März 2026 um 12:02 - |31. März 2026 um 23:59 - |1. April 2026 um 00:01 - ",
+        "1 de abr. de 2026 11:58 - |1 de abr. de 2026 12:02 - |30 de abr. de 2026 23:59 - |1 de mai. de 2026 0:01 - ",
+        "[11:58, 1 juin 2026] |[12:02, 1 juin 2026] |[23:59, 30 juin 2026] |[00:01, 1 juil. 2026] ",
     ],
 )
 def test_whatsapp_in_each_locale(starts):
@@ -74,6 +80,10 @@ def test_whatsapp_keeps_only_what_people_typed(saved):
         "2 notices; 2 attachments; 1 deleted message; 1 turn before the first question; 1 turn after the last answer"
     )
     assert staged.notes[-1] == f"chat.txt: left out {left_out}."
+
+
+def test_a_chat_without_a_named_speaker_is_not_called_too_small():
+    assert check(whatsapp(*ANDROID), type="auto", batch_size=4).errors == {"unknown-role": 1}
 
 
 def test_whatsapp_on_ios_marks_what_the_app_wrote():
