@@ -33,6 +33,7 @@ from mlx_dataprep.storage.cache import Cache
 from mlx_dataprep.version import NEWEST_TESTED_MLX_LM, installed
 
 _WORTH_SORTING = 1.2  # times fewer padded tokens
+_VALIDATIONS_PER_PASS = 4
 
 
 @dataclass(frozen=True)
@@ -102,12 +103,26 @@ def preflight(
     given = Workload(settings, splits, ranks(settings.options), estimator, budget, kind)
     chosen = given = given.changed(iters=min(settings.trainer.iters, MAX_ITERS))
     if given.main in given.used:
+        chosen = given = _with_enough_validations(given)
         max_shapes = fit.affordable_shapes(given)
         if settings.options.fit:
             chosen = fit.first_that_fits(fit.ladder(given, max_shapes))
         elif max_shapes:
             chosen = given.changed(max_shapes=max_shapes)
     return _planned(given, chosen, frozen_bytes, launching)
+
+
+def _with_enough_validations(work: Workload) -> Workload:
+    """Under --epochs, give --keep-best several validations in each pass, unless the user has set their interval.
+
+    The interval does not depend on the number of passes, so a run that is resumed for longer keeps it.
+    """
+    settings, options = work.settings, work.settings.options
+    is_open = "steps_per_eval" not in settings.given and settings.trainer.trains and uses_epochs(settings)
+    if not (is_open and options.keep_best) or options.early_stop:
+        return work
+    interval = max(work.batches("train").batches // _VALIDATIONS_PER_PASS, 1)
+    return work.changed(steps_per_eval=min(interval, settings.trainer.steps_per_eval))
 
 
 def _planned(given: Workload, work: Workload, frozen_bytes: int, launching: bool) -> Preflight:

@@ -4,13 +4,13 @@ data: sample.csv  # columns text and label
 max_seq_length: 512
 num_layers: -1  # all of them
 learning_rate: 1e-4
-steps_per_eval: 50
 
 dataprep:
-  type: auto
+  type: classification  # other column names: map: [text=Subject, label=Queue]
   train_on: assistant  # train the label, and not the text
   valid_size: 0.15
   stratify: true  # every label in every split
+  order: length  # less padding
   drop: [duplicate]
   deny: [secret, label-variant, label-in-prompt, unused-field]  # these warnings stop the run
   epochs: 3
