@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from mlx_dataprep.findings import Fault
 from mlx_dataprep.records import Kind
-from mlx_dataprep.rules.dataset import Dataset
+from mlx_dataprep.rules.dataset import Dataset, training_sample
 from mlx_dataprep.rules.inputs import Row
 from mlx_dataprep.rules.registry import Level, Reads, chat, rule
 
@@ -15,11 +15,12 @@ _MISSING = (
     r"|\[object Object\](?:,\[object Object\])*|#N/A|#NAME\?|#(?:REF|VALUE|NUM|NULL|DIV/0|ERROR|SPILL)!"
     # Stand-ins that were never filled in, and what a script stores when the call for an answer fails.
     "|TODO|TBD|\\.\\.\\.|…|[\u200b-\u200f\u2060\ufeff]+"
-    r"|(?:Error code: [45]\d\d - \{|(?:ChatCompletion|AI)(?:Message)?\((?:id|content)=|<[\w.]+ object at 0x)[^\x00]*"
+    r"|(?:Error code: [45]\d\d - |(?:ChatCompletion|AI)(?:Message)?\((?:id|content)=|<[\w.]+ object at 0x"
+    r"|<(?:!DOCTYPE |!doctype )?html[^\x00]*?<title>(?:40[13] |429 |5\d\d |Just a moment|Access Denied))[^\x00]*"
 )
 _SPACE = "[ \t\r\n\xa0]*"
 _PLACEHOLDER = re.compile(f"{_SPACE}(?:{_MISSING}){_SPACE}")
-_ECHO_SAMPLE, _FEWEST_ECHOES, _ECHO_SHARE = 64, 4, 0.9
+_FEWEST_ECHOES, _ECHO_SHARE = 4, 0.9
 
 
 @rule(
@@ -54,13 +55,11 @@ def placeholder_text(row: Row) -> Iterator[Fault]:
 )
 def echoed_prompts(data: Dataset) -> Iterator[Fault]:
     """Nearly every answer is a copy of its prompt. A few are normal, as in a set that corrects grammar."""
-    rows = (data.comparable() & (data.split_of == 0)).nonzero()[0]
-    # The first and last rows stand for a large set, so that little of it is read again.
-    sample = rows if len(rows) <= _ECHO_SAMPLE else rows[[*range(_ECHO_SAMPLE // 2), *range(-_ECHO_SAMPLE // 2, 0)]]
+    sample = training_sample(data)
     endings = ([message.get("content") for message in example.messages[-2:]] for example in data.examples(sample))
     echoes = sum(len(texts) == 2 and bool(texts[0]) and texts[0] == texts[1] for texts in endings)
     if echoes >= max(_FEWEST_ECHOES, _ECHO_SHARE * len(sample)):
-        yield Fault("echoed-prompts", "Nearly every answer is the same as its prompt.", file=data.place(rows[0])[0])
+        yield Fault("echoed-prompts", "Nearly every answer is the same as its prompt.", file=data.place(sample[0])[0])
 
 
 def visible_answer(content: str) -> str:

@@ -206,7 +206,7 @@ def unsupported_media(row: Row) -> Iterator[Fault]:
     Level.HARMLESS,
     harm="If it holds a system prompt or part of the answer, that text is never trained.",
     hint="Ignore this for metadata. Otherwise move the text into a message.",
-    example=chat("Hi", "Hello") | {"system": "Be brief."},
+    example=chat("Hi", "Hello") | {"note": "Be brief."},
 )
 def unknown_field(row: Row) -> Iterator[Fault]:
     """A field that mlx-lm does not read. It is kept."""

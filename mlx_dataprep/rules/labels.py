@@ -126,14 +126,15 @@ def label_in_prompt(data: Dataset) -> Iterator[Fault]:
     numbers = {_words(text): number for number, text in enumerate(labels.spellings[: labels.count])}
     # The longest first, so that `not spam` does not count as `spam`.
     names = re.compile("|".join(f"(?<= ){re.escape(each)}(?= )" for each in sorted(numbers, key=len, reverse=True)))
-    given_away = 0
-    for label, example in zip(own, data.examples(sample), strict=True):
+    given_away = []
+    for row, label, example in zip(sample.tolist(), own, data.examples(sample), strict=True):
         prompt = " ".join(str(message.get("content")) for message in example.messages[:-1])
         counts = Counter(numbers[name] for name in names.findall(f" {_words(prompt)} "))
-        given_away += counts.pop(label, 0) > max(counts.values(), default=0)
-    if given_away >= _GIVEN_AWAY_SHARE * len(sample):
-        message = f"{given_away} of {len(sample)} sampled prompts name their own label."
-        yield Fault("label-in-prompt", message, file=data.place(sample[0])[0])
+        if counts.pop(label, 0) > max(counts.values(), default=0):
+            given_away.append(row)
+    if len(given_away) >= _GIVEN_AWAY_SHARE * len(sample):
+        message = f"{len(given_away)} of {len(sample)} sampled prompts, such as this one, name their own label."
+        yield Fault("label-in-prompt", message).at(*data.place(given_away[0]))
 
 
 def _words(text: str) -> str:

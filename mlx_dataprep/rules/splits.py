@@ -179,7 +179,7 @@ def unsuited_settings(data: Dataset) -> Iterator[Fault]:
         message = "Text rows have no prompt to mask, and the trainer raises."
         fault = Fault("invalid-setting", message, file=settings.origin("mask_prompt"))
         yield fault.offering(Remedy.safe(mask_prompt=False), hint=hint)
-    if settings.options.stratify and not data.labels and Kind.KTO not in _kinds(data):
+    if settings.options.stratify and not data.labels and _kinds(data).isdisjoint((Kind.KTO, Kind.UNREADABLE)):
         message = "--stratify finds no labels: the answers are not a few short ones that recur."
         fault = Fault("invalid-setting", message, "Remove --stratify.", file=settings.origin("stratify"))
         if Kind.TEXT in _kinds(data) and not settings.options.type:

@@ -19,7 +19,7 @@ _ABOUT_SLOTS = re.compile(r"(?i)template|placeholder|variable|format|f-string|ji
 
 _SENTENCE_END = re.compile(r"[a-z\d][.!?]\s+[A-Z]")
 _OPEN_PROSE = re.compile(r"[A-Z][^|=<>{}\\]{40,}[a-z,]")
-_FEWEST_CUT, _CUT_SHARE = 8, 0.4
+_FEWEST_CUT, _CUT_SHARE, _NEAR_THE_LIMIT = 8, 0.4, 0.7
 
 
 def _slots(text: str) -> Iterator[str]:
@@ -68,11 +68,14 @@ def unfilled_slot(row: Row) -> Iterator[Fault]:
 )
 def cut_answers(data: Dataset) -> Iterator[Fault]:
     """Many answers are prose that stops in the middle of a sentence, as under a limit on characters or tokens."""
-    sample = training_sample(data)
-    answers = [str(each.messages[-1].get("content") or "").rstrip() for each in data.examples(sample) if each.messages]
-    cut = [text for text in answers if _OPEN_PROSE.fullmatch(text.rpartition("\n")[2]) and _SENTENCE_END.search(text)]
+    sample, lengths = training_sample(data), {}
+    for row, example in zip(sample.tolist(), data.examples(sample), strict=True):
+        text = str(example.messages[-1].get("content") or "").rstrip() if example.messages else ""
+        if _OPEN_PROSE.fullmatch(text.rpartition("\n")[2]) and _SENTENCE_END.search(text):
+            lengths[row] = len(text)
     # People leave out a last full stop too, but their texts are not all about as long as the longest.
-    longest = max(map(len, cut), default=0)
-    if (count := sum(len(text) > 0.7 * longest for text in cut)) >= max(_FEWEST_CUT, _CUT_SHARE * len(answers)):
-        message = f"{count} of {len(answers)} sampled answers stop in mid-sentence, at up to {longest:,} characters."
-        yield Fault("cut-answers", message, file=data.place(sample[0])[0])
+    longest = max(lengths.values(), default=0)
+    cut = [row for row, length in lengths.items() if length > _NEAR_THE_LIMIT * longest]
+    if len(cut) >= max(_FEWEST_CUT, _CUT_SHARE * len(sample)):
+        message = f"{len(cut)} of {len(sample)} sampled answers stop in mid-sentence, at up to {longest:,} characters."
+        yield Fault("cut-answers", message).at(*data.place(cut[0]))

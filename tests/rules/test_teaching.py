@@ -104,6 +104,14 @@ def test_a_stand_in_for_an_answer_is_reported(text):
     assert "placeholder-text" not in reported(chat("Why?", f"It prints {text}"))
 
 
+@pytest.mark.parametrize(
+    ("title", "is_error"), [("502 Bad Gateway", True), ("Just a moment...", True), ("Pong", False)]
+)
+def test_a_servers_error_page_is_no_answer(title, is_error):
+    page = f"<!DOCTYPE html>\n<html><head><title>{title}</title></head></html>"
+    assert ("placeholder-text" in check([chat("Why?", page)]).counts) == is_error
+
+
 def test_a_set_that_only_repeats_its_prompts_is_reported():
     echoes = [chat(f"Sentence {n}.", f"Sentence {n}.") for n in range(80)]
     assert "echoed-prompts" in check(echoes).counts

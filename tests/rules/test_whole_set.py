@@ -109,3 +109,8 @@ def test_a_duplicate_that_a_cut_has_made_is_a_warning(model):
     settings = with_model(model, max_seq_length=64, overflow="truncate")
     assert freeze(write_jsonl(Path("t.jsonl"), rows[:2]), "copy", **settings).ok
     assert check("copy", **with_model(model)).ok
+
+
+def test_rows_that_cannot_be_read_are_no_reason_to_remove_stratify():
+    data = write_jsonl(Path("t.jsonl"), [{"subject": f"{n}?", "queue": "bug"} for n in range(9)])
+    assert check(data, type="classification", stratify=True, valid_size=0.2).errors == {"invalid-record": 9}
