@@ -6,13 +6,13 @@ import re
 from pathlib import Path
 
 from mlx_dataprep.errors import OutputError, UsageError, did_you_mean
+from mlx_dataprep.sources.files import WORKBOOK_SUFFIXES
 from mlx_dataprep.storage.atomic import atomic_file
 
 JOBS = ("classifier", "chat", "tools", "documents", "preferences")
 RECIPE = "recipe.yaml"
 _STARTER = Path(__file__).parent.parent / "starter"
-# A run on a sample is so short that --keep-best would otherwise get one validation.
-_FOR_THE_SAMPLE = r"steps_per_eval: 4  # for this small sample; \1 suits real data"
+_TABLES = (".csv", ".tsv", *WORKBOOK_SUFFIXES)
 
 
 def write_starter(folder: Path, job: str | None, model: str | None, data: str | None) -> list[Path]:
@@ -23,8 +23,8 @@ def write_starter(folder: Path, job: str | None, model: str | None, data: str | 
     recipe = (source / RECIPE).read_text("utf-8")
     for key, value in (("model", model), ("data", data)):
         recipe = _with_value(recipe, key, _seen_from(folder, value)) if value else recipe
-    if not data:
-        recipe = re.sub(r"(?m)^steps_per_eval: (\d+)", _FOR_THE_SAMPLE, recipe)
+    if data and not data.lower().endswith(_TABLES):  # JSON rows may be chats already
+        recipe = re.sub("type: classification.*", "type: auto", recipe)
     samples = [] if data else [*source.glob("sample.*"), *source.glob("sample/*"), *source.glob("data/*")]
     files = {folder / RECIPE: recipe.encode()}
     files |= {folder / path.relative_to(source): path.read_bytes() for path in sorted(samples)}

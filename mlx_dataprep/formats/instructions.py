@@ -111,7 +111,8 @@ def is_classification(fields: Fields) -> bool:
 
 def classification(fields: Fields) -> Json:
     """A text as the question, and its label as the answer. Several labels are joined by commas."""
-    label = fields.need(*_LABELS, "category", "class")
+    names = (*_LABELS, "category", "class")
+    label = fields.need("label", *names) if (found := fields.get(*names)) is None else found  # the hint names "label"
     label = (
         int(label) if isinstance(label, float) and label.is_integer() else label
     )  # as pandas leaves a column with gaps

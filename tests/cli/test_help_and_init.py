@@ -44,7 +44,23 @@ def test_a_jobs_recipe_passes_on_its_sample(job, model):
     write_starter(Path(), job, str(model), None)
     report = check(config="recipe.yaml")
     assert report.ok and set(report.splits) == {"train", "valid"}, report.findings
-    assert "ignored-setting" not in report.counts
+    assert report.counts.keys().isdisjoint({"ignored-setting", "padding"})
+
+
+def test_keep_best_validates_several_times_in_a_pass_unless_the_interval_is_set(model):
+    settings = {"model": model, "valid_size": 4, "batch_size": 2, "num_layers": 2, "epochs": 1, "keep_best": True}
+    assert "ignored-setting" not in check(chats(20), **settings).counts
+    assert "ignored-setting" in check(chats(20), steps_per_eval=200, **settings).counts
+
+
+def test_the_classifier_recipe_refuses_a_table_without_labels():
+    Path("reviews.csv").write_text("Text,Score\n" + "".join(f"Review number {n},{n % 2}\n" for n in range(20)))
+    write_starter(Path(), "classifier", None, "reviews.csv")
+    Path("recipe.yaml").write_text(re.sub("(?m)^model: .*", "", Path("recipe.yaml").read_text()))
+    assert any("--map label=" in finding.hint for finding in check(config="recipe.yaml").findings)
+    assert check(config="recipe.yaml", map=["label=Score"]).splits["train"].labels.keys() == {"0", "1"}
+    write_starter(Path("json"), "classifier", None, "chats.jsonl")
+    assert load_settings({}, "json/recipe.yaml").options.type == "auto"
 
 
 def test_the_users_data_takes_the_samples_place():

@@ -4,7 +4,6 @@ data: sample.jsonl  # messages, Alpaca, ShareGPT, or a service's export
 max_seq_length: 2048
 num_layers: -1  # all of them
 learning_rate: 1e-4
-steps_per_eval: 50
 grad_checkpoint: true
 
 dataprep:
@@ -12,6 +11,7 @@ dataprep:
   train_on: assistant  # train every answer, and no prompt
   valid_size: 0.1
   overflow: split  # a long conversation becomes several rows
+  order: length  # less padding
   drop: [duplicate]
   deny: [secret, unused-field, untemplated-chat]  # these warnings stop the run
   epochs: 2

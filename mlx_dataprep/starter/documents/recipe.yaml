@@ -1,11 +1,10 @@
 # Plain text, for its style and words. The top level is mlx_lm.lora's own YAML file, and flags win over it.
-model: HuggingFaceTB/SmolLM2-135M-Instruct  # runs anywhere; on 16 GB, try mlx-community/Qwen3-4B-Instruct-2507-4bit
+model: HuggingFaceTB/SmolLM2-135M  # a base model; a chat model may get worse at following instructions
 data: sample  # a folder of Markdown or text files
 max_seq_length: 1024
 batch_size: 1
 num_layers: -1  # all of them
 learning_rate: 5e-5
-steps_per_eval: 50
 grad_checkpoint: true
 
 dataprep:

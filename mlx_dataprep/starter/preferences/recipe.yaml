@@ -6,7 +6,6 @@ max_seq_length: 2048
 batch_size: 2
 num_layers: -1  # all of them
 learning_rate: 1e-5
-steps_per_eval: 50
 grad_checkpoint: true
 
 dataprep:

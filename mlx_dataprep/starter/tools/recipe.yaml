@@ -4,7 +4,6 @@ data: sample.jsonl  # messages with tool_calls, and their tools
 max_seq_length: 2048
 num_layers: -1  # all of them
 learning_rate: 1e-4
-steps_per_eval: 50
 grad_checkpoint: true
 
 dataprep:
