@@ -49,11 +49,11 @@ def unfilled_slot(row: Row) -> Iterator[Fault]:
         for slot in _slots(text)
         if message["role"] == "assistant" or slot.strip("{ }").lower() in _INPUTS
     ]
-    for number, slot in found:
-        # A slot that another message has too, or that the row talks about, is the row's subject.
-        if sum(slot in text for text in texts) == 1 and not any(
-            _ABOUT_SLOTS.search(_LONE_SLOT.sub("", text)) for text in texts
-        ):
+    # A slot that the row talks about, or that another message has too, is the row's subject.
+    if not found or any(_ABOUT_SLOTS.search(_LONE_SLOT.sub("", text)) for text in texts):
+        return
+    for number, slot in dict.fromkeys(found):
+        if sum(slot in text for text in texts) == 1:
             yield Fault("unfilled-slot", f"Message {number + 1} has a template's slot that was never filled in.")
             return
 
