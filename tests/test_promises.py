@@ -2,10 +2,13 @@
 
 import json
 import re
+import shutil
 from collections import Counter
 from pathlib import Path
 
+import pytest
 import typer.main
+from runs import metric
 from support import cli, read_jsonl
 
 import mlx_dataprep
@@ -49,3 +52,19 @@ def test_no_two_classes_share_a_name():
     sources = (path.read_text("utf-8") for path in Path(mlx_dataprep.__file__).parent.rglob("*.py"))
     names = Counter(name for source in sources for name in re.findall(r"^class (\w+)", source, re.M))
     assert [name for name, count in names.items() if count > 1] == []
+
+
+@pytest.mark.slow
+def test_a_run_that_the_first_release_began_resumes():
+    """It was killed in its seventh iteration of eight, and had saved after the fourth."""
+    shutil.copytree(STORED / "killed-run", ".", dirs_exist_ok=True)
+    assert json.loads(cli("status", "adapters", "--json").stdout)["outcome"] == "interrupted"
+    before = metric("adapters", "train_loss")
+    done = cli("train", "-c", "recipe.yaml", "--resume")
+    assert done.returncode == 0, done.stdout + done.stderr
+    record = json.loads(Path("adapters/run.json").read_text())
+    assert (record["outcome"], record["resumed_from"], record["saved_iteration"]) == ("finished", 4, 8)
+    # The sixth loss follows an update, so it is the same only with the same batches and the optimizer's state.
+    after = dict(metric("adapters", "train_loss"))
+    assert list(after) == list(range(1, 9))
+    assert [after[iteration] for iteration, _ in before] == pytest.approx([loss for _, loss in before], abs=1e-4)
