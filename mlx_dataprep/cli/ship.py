@@ -9,7 +9,7 @@ from mlx_dataprep.cli import console
 from mlx_dataprep.cli.arguments import AsJson
 from mlx_dataprep.cli.flags import with_settings
 from mlx_dataprep.settings.merge import Settings
-from mlx_dataprep.shipping.options import SETTINGS, FormatOptions
+from mlx_dataprep.shipping.options import PROOF_ROWS, SETTINGS, FormatOptions
 from mlx_dataprep.shipping.writers import FORMATS
 
 
@@ -33,7 +33,7 @@ def ship(
         str | None, typer.Option(metavar="TYPE", help="For gguf: a type of llama-quantize, such as Q8_0.")
     ] = None,
     data: Annotated[str | None, typer.Option("--data", metavar="DATA", help="Other rows for the proof.")] = None,
-    samples: Annotated[int, typer.Option(metavar="N", help="Rows to compare the models on.", min=1)] = 16,
+    samples: Annotated[int, typer.Option(metavar="N", help="Rows to compare the models on.", min=1)] = PROOF_ROWS,
     as_json: AsJson = False,
 ) -> None:
     """Convert an adapter for mlx-lm, PEFT, transformers or Ollama, and prove that it is the same model.

@@ -145,7 +145,7 @@ def _fused_check(run: OpenedRun, path: str, given: Settings, budget: Budget, pro
     command = ["mlx-dataprep", "ship", run.name, "--format", "mlx", "--out", f"{fused.folder.name}-again"]
     needed = ("model", "revision", "trust_remote_code", "chat_template", "data", *names_with(Role.READING))
     command += as_flags({name: given.value(name) for name in needed if given.value(name)})
-    return FusedCheck(fused, run.model, shlex.join(command))
+    return FusedCheck(fused, shlex.join(command))
 
 
 def _general_rows(run: OpenedRun, given: Settings, request: EvalRequest, progress: Progress) -> list[Example] | None:

@@ -15,7 +15,7 @@ from mlx_dataprep.evaluation.answers import AnswerReader, Reply, StoredAnswer
 from mlx_dataprep.evaluation.assessment import Assessment
 from mlx_dataprep.evaluation.endpoint import Endpoint
 from mlx_dataprep.evaluation.exam import Exam, Measured, first_sequences
-from mlx_dataprep.evaluation.fused import FusedCheck, another_model
+from mlx_dataprep.evaluation.fused import FusedCheck, WeightsMatch, another_model
 from mlx_dataprep.evaluation.generation import Continuation, generate
 from mlx_dataprep.evaluation.grading import AnswerSheet
 from mlx_dataprep.evaluation.held_out import spread
@@ -29,6 +29,11 @@ from mlx_dataprep.model.reference import ReferenceEngine
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.records import Example
 from mlx_dataprep.settings.merge import Settings
+from mlx_dataprep.shipping.chat import ChatSetup
+from mlx_dataprep.shipping.checkpoint import Checkpoint
+from mlx_dataprep.shipping.fused_proof import match_fused
+from mlx_dataprep.shipping.options import PROOF_ROWS
+from mlx_dataprep.shipping.readings import choose_rows
 
 _FEWEST_OTHER_ROWS, _MOST_OTHER_ROWS = 4, 32  # training and built-in rows; between these, as many as are held out
 _USABLE = 0.7  # of the memory beside the weights; the rest is for activations
@@ -91,8 +96,9 @@ class Examiner:
             self._bases[key] = self._run(self._reference(run), exam, None, for_base, engine, reader.max_tokens)
         outcomes = {"base": (base := self._bases[key])}
         outcomes["adapter"] = self._run(tuned, exam, base.measured, {"adapter": ids}, engine, reader.max_tokens)
-        if self.fused and own:
-            weights, plain = _Weights("the fused model", self.fused.files.folder), replace(exam, others={})
+        if (fused := self.fused) and own:
+            fused = replace(fused, weights=self._match(fused, run, engine))
+            weights, plain = _Weights("the fused model", fused.files.folder), replace(exam, others={}, probes=[])
             outcomes["fused"] = self._run(weights, plain, base.measured, {"fused": ids}, own, reader.max_tokens)
         for name, written in (item for each in outcomes.values() for item in each.written.items()):
             remaining = iter(written)
@@ -105,7 +111,7 @@ class Examiner:
             name: AnswerSheet(self.rows.task, prompts, groups, own, self.scorers) for name, own in answers.items()
         }
         measured = {name: each.measured for name, each in outcomes.items()}
-        details = reader.max_tokens, self.level, self.fused, fused_tokenizer
+        details = reader.max_tokens, self.level, fused, fused_tokenizer
         return Assessment(held_out, self.rows.groups, exam, engine, measured, sheets, *details)
 
     @property
@@ -147,6 +153,14 @@ class Examiner:
         if own.tokenizer.get_vocab() != engine.tokenizer.get_vocab():
             raise another_model(self.fused.files, run.model, "vocabulary")
         return own
+
+    def _match(self, fused: FusedCheck, run: OpenedRun, engine: ReferenceEngine) -> WeightsMatch:
+        """On the rows that `ship` would take."""
+        held_out = self.rows.held_out
+        chat = ChatSetup.of(engine, None, is_chat=bool(next(held_out.examples()).messages))
+        rows = choose_rows(held_out, chat, PROOF_ROWS)
+        own, base = (Checkpoint(files, self._trust) for files in (fused.files, run.model))
+        return match_fused(own, base, run.run.folder.path, chat, rows, self.progress)
 
     def _run(
         self,

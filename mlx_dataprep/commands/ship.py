@@ -10,7 +10,7 @@ from typing import Any
 
 from mlx_dataprep.commands.check import AnyPath
 from mlx_dataprep.commands.eval_inputs import OpenedRun, open_rows
-from mlx_dataprep.errors import OutputError, SourceError, UsageError, program
+from mlx_dataprep.errors import OutputError, UsageError, program
 from mlx_dataprep.evaluation.held_out import HeldOut, frozen_split
 from mlx_dataprep.evaluation.summary import SUMMARY, read_summary
 from mlx_dataprep.frozen.manifest import is_sealed
@@ -26,7 +26,7 @@ from mlx_dataprep.shipping.adapter import Adapter
 from mlx_dataprep.shipping.card import Provenance
 from mlx_dataprep.shipping.chat import ChatSetup, shared_system
 from mlx_dataprep.shipping.checkpoint import Checkpoint
-from mlx_dataprep.shipping.options import SETTINGS, FormatOptions
+from mlx_dataprep.shipping.options import PROOF_ROWS, SETTINGS, FormatOptions
 from mlx_dataprep.shipping.proof import Proof
 from mlx_dataprep.shipping.readings import choose_rows
 from mlx_dataprep.shipping.shipment import Shipment
@@ -48,7 +48,7 @@ def ship(
     base_gguf: AnyPath | None = None,
     quantize: str | None = None,
     data: AnyPath | None = None,
-    samples: int = 16,
+    samples: int = PROOF_ROWS,
     progress: ProgressCallback | None = None,
     **settings: Any,
 ) -> Shipment:
@@ -89,8 +89,7 @@ def ship_run(
     with _open_rows(run, given, copy, model, progress, notes) as held_out:
         system = settings.options.system or _shared_system(copy, held_out.settings)
         chat = ChatSetup.of(engine, system, is_chat=bool(next(held_out.examples()).messages))
-        if not (rows := choose_rows(held_out, chat, samples)):
-            raise SourceError("No held-out row has an answer to compare the models on. Name other rows with --data.")
+        rows = choose_rows(held_out, chat, samples)
         cargo = Cargo(tuned, trained, chat, _name_of(out), held_out.settings.limit, any(row.tools for row in rows))
     writer = kind(cargo, options, progress)
     try:
@@ -167,29 +166,34 @@ def _provenance(run: SavedRun, copy: FrozenCopy | None, model: ModelFiles) -> Pr
         rows=_rows_of(copy) if copy else {},
         settings=run.stored,
         evaluation=read_summary(run.folder.path),
+        saved_iteration=run.record.saved_iteration if run.record else None,
     )
 
 
 def _with_verdict(shipment: Shipment, run: SavedRun, evaluation: Json | None) -> Shipment:
-    """Add what is known of the adapter's worth. One that did harm is not offered for upload."""
+    """Add what is known of the adapter's worth. One that did harm, or may have, is not offered for upload."""
+    evaluate = [[program("mlx-dataprep"), "eval", shipment.adapter_path]]
     if evaluation is None:
         note = "The proof shows that this is the adapter. 'mlx-dataprep eval' shows whether the adapter is good."
-        warnings = [*shipment.warnings, *_bad_signs(shipment.proof, run)]
-        return replace(shipment, warnings=warnings, notes=[*shipment.notes, note])
+        signs = list(_bad_signs(shipment.proof, run))
+        return replace(
+            shipment,
+            warnings=[*shipment.warnings, *signs],
+            notes=[*shipment.notes, note],
+            next_commands=evaluate if signs else shipment.next_commands,
+        )
     if (verdict := evaluation["verdict"]) == "better" and evaluation["answers"]:
         return shipment
     found = "judged only its loss, and no answer" if verdict == "better" else f"had the verdict {verdict!r}"
     warnings = [*shipment.warnings, f"The adapter's last evaluation {found}. The model card says so."]
     if verdict in ("better", "not-proven"):
         return replace(shipment, warnings=warnings)
-    return replace(
-        shipment, warnings=warnings, next_commands=[[program("mlx-dataprep"), "eval", shipment.adapter_path]]
-    )
+    return replace(shipment, warnings=warnings, next_commands=evaluate)
 
 
 def _bad_signs(proof: Proof, run: SavedRun) -> Iterator[str]:
     """What speaks against an adapter that has no evaluation."""
-    if (run.folder.path / SUMMARY).exists():
+    if (run.folder.path / SUMMARY).exists() and not read_summary(run.folder.path):  # an eval may have just ended
         yield "The adapter has changed since its last evaluation, so the model card has none."
     is_supervised = not run.record or run.record.objective == "sft"  # a preference run need not lower the loss
     if is_supervised and proof.agreement and not proof.agreement.gain:

@@ -1,32 +1,27 @@
 """Judges whether a fused model is this adapter, and not merely as good."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import NamedTuple
 
 from mlx_dataprep.errors import ModelError
 from mlx_dataprep.evaluation.exam import Measured
 from mlx_dataprep.evaluation.grading import AnswerSheet
 from mlx_dataprep.evaluation.results import FusedMatch
-from mlx_dataprep.evaluation.statistics import Values
 from mlx_dataprep.evaluation.verdict import Objection, broken_objections, clearly_below
 from mlx_dataprep.findings import plural, size_text
 from mlx_dataprep.model.engine import RenderError
 from mlx_dataprep.model.files import ModelFiles, fetch_weights, resolve_model
 from mlx_dataprep.model.reference import ReferenceEngine
 from mlx_dataprep.preflight.machine import Budget
-from mlx_dataprep.preflight.weights import stored_weights, weight_files
+from mlx_dataprep.preflight.weights import weight_files
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.records import Example
 
 _ARCHITECTURE = ("model_type", "hidden_size", "num_hidden_layers")
-# How far a row may be from the adapter's: a share of what the adapter changed, plus what rounding alone gives.
-_FLOAT32, _SIXTEEN_BITS, _QUANTIZED = (0.02, 0.002), (0.1, 0.08), (0.25, 0.15)
-_MOST_DIFFERING = 0.1  # the share of rows
 _LEAST_KEPT, _WARN_BELOW, _MOST_KEPT = 0.5, 0.9, 1.5
+_MOST_UNSTOPPED = 0.2  # the share of answers
 
 
 def find_fused(path: str, model: ModelFiles, budget: Budget, progress: Progress) -> ModelFiles:
@@ -52,11 +47,20 @@ def another_model(fused: ModelFiles, model: ModelFiles, what: str) -> ModelError
     return ModelError(f"{fused.id} was not fused from {model.id}: its {what} differs. Fuse again with that --model.")
 
 
+class WeightsMatch(NamedTuple):
+    """What the proof of `ship` found in the fused model's weights."""
+
+    gap: float | None = None
+    allowed_gap: float | None = None
+    fault: str | None = None
+    warnings: Sequence[str] = ()
+
+
 @dataclass(frozen=True)
 class FusedCheck:
     files: ModelFiles
-    base_files: ModelFiles
     fuse_again: str  # the command that makes a model which matches
+    weights: WeightsMatch = WeightsMatch()
 
     @property
     def _hint(self) -> str:
@@ -65,32 +69,29 @@ class FusedCheck:
         return f"Fuse this adapter into the model that it was trained on: {self.fuse_again}"
 
     def match(self, base: Measured, adapter: Measured, fused: Measured) -> FusedMatch:
-        """Two adapters that learned one task have the same loss, so their whole distributions are compared as well."""
-        differing = int(self._differs(*(np.abs(other.loss.each - adapter.loss.each) for other in (base, fused))).sum())
-        probed = self._differs(_distances(base, adapter), _distances(fused, adapter))
-        rows = int((base.loss.weights > 0).sum())
-        differing = max(differing, round(rows * probed.mean()) if len(probed) else 0)
         before, after, own = base.loss.mean, adapter.loss.mean, fused.loss.mean
         kept = (
             None
             if before is None or after is None or own is None or after >= before
             else (before - own) / (before - after)
         )
-        return FusedMatch(self.files.id, kept if kept is None or kept <= _MOST_KEPT else None, differing)
+        kept = kept if kept is None or kept <= _MOST_KEPT else None
+        return FusedMatch(self.files.id, kept, self.weights.gap, self.weights.allowed_gap)
 
     def loss_objections(self, match: FusedMatch, fused: Measured, has_gain: bool) -> Iterator[Objection]:
-        kept, rows = match.gain_kept, int((fused.loss.weights > 0).sum())
+        """Two adapters that learned one task have the same loss, so a fused model has to pass the proof as well."""
         if fused.loss.mean is None:
             yield Objection("broken", f"The fused model's loss is not finite. {self._hint}")
-        elif kept is not None and kept < _LEAST_KEPT:
-            yield Objection("broken", self._keeps(kept))
-        elif match.rows_differing > _MOST_DIFFERING * rows or (has_gain and kept is None):
-            where = f"on {match.rows_differing:,} of {plural(rows, 'row')}" if match.rows_differing else "in its loss"
-            yield Objection("broken", f"The fused model is not this adapter: it differs {where}. {self._hint}")
+        elif fault := self.weights.fault:
+            yield Objection("broken", f"The fused model is not this adapter. {fault} {self._hint}")
+        elif has_gain and match.gain_kept is not None and match.gain_kept < _LEAST_KEPT:
+            yield Objection("broken", self._keeps(match.gain_kept))
 
     def warnings(self, match: FusedMatch) -> Iterator[str]:
-        if match.gain_kept is not None and _LEAST_KEPT <= match.gain_kept < _WARN_BELOW:
+        if match.gain_kept is not None and match.gain_kept < _WARN_BELOW:
             yield self._keeps(match.gain_kept)
+        else:
+            yield from (f"The fused model: {text}" for text in self.weights.warnings)
 
     def tokenizer_objections(
         self, run: ReferenceEngine, own: ReferenceEngine, rows: list[Example]
@@ -111,7 +112,7 @@ class FusedCheck:
             (one.stopped, other.stopped) for (_, one), (_, other) in zip(adapter.answered, fused.answered, strict=True)
         ]
         # Rounding turns a few greedy answers another way, so those that only it finishes are set against the others.
-        if (lost := stops.count((True, False)) - stops.count((False, True))) > max(1, 2 * _MOST_DIFFERING * len(stops)):
+        if (lost := stops.count((True, False)) - stops.count((False, True))) > max(1, _MOST_UNSTOPPED * len(stops)):
             yield Objection("broken", f"The fused model fails to stop in {plural(lost, 'more answer')}. {self._hint}")
         for name in clearly_below(fused, adapter)[:1]:
             yield Objection("broken", f"The fused model's {name} is clearly worse than the adapter's. {self._hint}")
@@ -119,22 +120,6 @@ class FusedCheck:
     def _keeps(self, kept: float) -> str:
         share = "none" if kept < 0.005 else f"only {kept:.0%}"
         return f"The fused model keeps {share} of the adapter's gain. {self._hint}"
-
-    def _differs(self, changed: Values, distance: Values) -> NDArray[np.bool_]:
-        """For each row, whether the fused model is far from the adapter, given how far that is from the base model."""
-        changed, distance = changed[np.isfinite(changed)], distance[np.isfinite(changed)]
-        is_float32 = all(stored_weights(each).dtype == "float32" for each in (self.files, self.base_files))
-        share, rounding = (
-            _QUANTIZED if self.files.config.get("quantization") else _FLOAT32 if is_float32 else _SIXTEEN_BITS
-        )
-        allowed = rounding + share * np.maximum(changed, changed.mean() if len(changed) else 0)
-        return ~(distance <= allowed)
-
-
-def _distances(one: Measured, other: Measured) -> Values:
-    """For each probed row, the mean gap between two models' log-probabilities, over the whole vocabulary."""
-    pairs = zip(one.distributions, other.distributions, strict=True)
-    return np.array([np.abs(a.astype(np.float32) - b).mean() if a.shape == b.shape else np.inf for a, b in pairs])
 
 
 def _prompt_ids(engine: ReferenceEngine, row: Example) -> list[int] | None:

@@ -76,7 +76,8 @@ class SideEffects:
 class FusedMatch:
     path: str
     gain_kept: float | None  # None if the adapter has no gain, or the fused model has another
-    rows_differing: int
+    gap: float | None  # from the adapter's log-probabilities, as the proof of `ship` measures it
+    allowed_gap: float | None
 
 
 @dataclass(frozen=True)

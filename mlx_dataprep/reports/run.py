@@ -9,7 +9,7 @@ from mlx_dataprep.findings import plural, size_text
 from mlx_dataprep.preflight.fit import fitted_text
 from mlx_dataprep.preflight.weights import ADAPTER
 from mlx_dataprep.reports.curves import curves_text
-from mlx_dataprep.reports.run_commands import eval_command, resume_command, status_command, try_command
+from mlx_dataprep.reports.run_commands import eval_command, resume_command, try_command
 from mlx_dataprep.reports.sweep import sweep_lines
 from mlx_dataprep.runs.advice import advice
 from mlx_dataprep.runs.folder import LOG, losses
@@ -30,7 +30,7 @@ def result_text(result: TrainResult) -> str:
         folder, pid = result.status.folder, result.status.record.pid
         return (
             f"Training in the background as process {pid}, with its log in {folder.path / LOG}.\n"
-            f"See how it is going: {status_command(folder)}"
+            f"See how it is going: {folder.command('status')}"
         )
     if result.status:
         return run_text(result.status)

@@ -16,21 +16,13 @@ from mlx_dataprep.settings.command_line import as_flags
 from mlx_dataprep.training.commands import own_command
 
 
-def _folder_word(folder: RunFolder) -> str:
-    return str(folder.path.absolute() if str(folder.path).startswith("-") else folder.path)
-
-
-def status_command(folder: RunFolder) -> str:
-    return shlex.join([program("mlx-dataprep"), "status", _folder_word(folder)])
-
-
 def eval_command(status: RunStatus) -> str:
     """Without a valid or test split it needs --data."""
     trainer = status.record.trainer
     flags = as_flags({"trust_remote_code": trainer.trust_remote_code})
     has_split = any(Path(trainer.data or "", f"{name}.jsonl").exists() for name in ("valid", "test"))
     data = [] if has_split or losses(status.metrics, "val_loss") else ["--data", "HELD_OUT.jsonl"]
-    return shlex.join([program("mlx-dataprep"), "eval", _folder_word(status.folder), *flags, *data])
+    return status.folder.command("eval", *flags, *data)
 
 
 def resume_command(folder: RunFolder, record: Record) -> str:

@@ -51,6 +51,8 @@ def find_base_model(
             notes.append(f"{missing}, so it is not certain that these are the weights that were trained on.")
         return model
     way = f"Leave out --model and --revision to use {name}" if commit else f"Name the original {name} with --model"
+    if not (commit or named):
+        way = "It has changed since the run. Restore it, or name an unchanged copy with --model"
     raise ModelError(f"{refusals[0]} {way}.")
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shlex
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,7 +13,7 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-from mlx_dataprep.errors import SourceError
+from mlx_dataprep.errors import SourceError, program
 from mlx_dataprep.preflight.weights import ADAPTER, ADAPTER_CONFIG, checkpoints, has_adapter
 from mlx_dataprep.records import Json
 from mlx_dataprep.runs.record import RECORD, SCHEMA, Record, read_record, write_record
@@ -62,6 +63,11 @@ class RunFolder:
 
     def _latest(self, name: str) -> Path:
         return self.path / (_PENDING + name if self.replacing else name)
+
+    def command(self, name: str, *flags: str) -> str:
+        """The shell line that runs one of our commands on this folder."""
+        word = self.path.absolute() if str(self.path).startswith("-") else self.path
+        return shlex.join([program("mlx-dataprep"), name, str(word), *flags])
 
     def checkpoints(self) -> dict[int, Path]:
         return checkpoints(self.path)

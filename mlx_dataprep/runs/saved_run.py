@@ -116,16 +116,30 @@ def lineage(weights: Path) -> list[StartingAdapter]:
 def open_run(path: Path) -> SavedRun:
     if not path.is_dir():
         raise SourceError(f"There is no folder {path}. Name the --adapter-path of a run.")
+    folder = RunFolder(path)
     for name in (ADAPTER, ADAPTER_CONFIG):
         if not (path / name).is_file():
-            raise SourceError(f"{path} has no {name}. Name the --adapter-path of a run that has saved its weights.")
-    folder = RunFolder(path)
+            raise SourceError(f"{path} has no {name}. {_how_to_get_weights(folder)}")
     if record := folder.adapter_record():
+        if record.ended is None:
+            folder.refresh(record)
         return SavedRun.of(folder, record)
     try:
         return SavedRun(folder, None, ModelFiles(str(path), None, path).read_json(ADAPTER_CONFIG))
     except ModelError:
         raise SourceError(f"{path / ADAPTER_CONFIG} is damaged. Copy the adapter's folder again.") from None
+
+
+def _how_to_get_weights(folder: RunFolder) -> str:
+    record = folder.current_record() if folder.latest_record() else None
+    status = folder.command("status")
+    if record is None or record.outcome == "finished":
+        return "Name the --adapter-path of a run that has saved its weights."
+    if record.outcome == "running":
+        return f"Its {'sweep' if record.sweep else 'run'} is still going. See how far it has come: {status}"
+    if folder.unfinished_sweep() and record.outcome == "interrupted":
+        return f"Its sweep was interrupted. Continue it with --resume; this prints the command: {status}"
+    return f"Its run stopped before it saved any weights. See why, and what to do: {status}"
 
 
 def _shortened(path: str | Path) -> Path:

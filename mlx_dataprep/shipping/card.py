@@ -32,6 +32,7 @@ class Provenance:
     rows: dict[str, int]  # by split
     settings: Json
     evaluation: Json | None  # the summary that `eval` stored
+    saved_iteration: int | None  # fewer than `iters` if the run was stopped, or kept its best weights
 
 
 def public(model: Json) -> Json:
@@ -78,6 +79,8 @@ def _training(provenance: Provenance) -> Iterator[tuple[str, ...]]:
     for name in dict.fromkeys([*_SHOWN, *numbers]):
         if settings.get(name) is not None and settings[name] is not False:
             yield f"`{name}`", str(settings[name])
+    if provenance.saved_iteration not in (None, settings.get("iters")):
+        yield "Weights", f"Those after iteration {provenance.saved_iteration:,}"
     yield "Adapter's SHA-256", f"`{provenance.adapter_sha256}`"
 
 

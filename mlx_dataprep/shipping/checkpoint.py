@@ -59,6 +59,24 @@ class Weight:
     def is_embedding(self) -> bool:
         return issubclass(self.layer, nn.Embedding | nn.QuantizedEmbedding)
 
+    @property
+    def bits(self) -> int:
+        return self.quantization.bits if self.quantization else 8 * self.dtype.size
+
+    @property
+    def storage(self) -> tuple[Quantization | None, Any]:
+        return self.quantization, self.dtype
+
+    def stored_as(self, name: str, quantization: Quantization | None, dtype: Any, change: Any = None) -> Tensors:
+        """The tensors that hold this parameter, plus any `change`, by their full names."""
+        path, _, last = name.rpartition(".")
+        parts = self.parts
+        if change is not None or (quantization, dtype) != self.storage:
+            parts = {last: (self.values() if change is None else self.values() + change).astype(dtype)}
+            if quantization:
+                parts = dict(zip(_QUANTIZED_PARTS, mx.quantize(parts[last], **quantization._asdict()), strict=False))
+        return {f"{path}.{part}".lstrip("."): array for part, array in parts.items()}
+
     def values(self, rows: Any = None) -> Any:
         """The parameter in float32: all of it, or these rows of it as a matrix."""
         parts = list(self.parts.values())

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+PROOF_ROWS = 16
+
 # The model, and how to read --data. Any other setting would ship something else than what was trained.
 SETTINGS = (
     *("model", "revision", "trust_remote_code", "chat_template"),

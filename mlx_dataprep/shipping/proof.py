@@ -1,7 +1,7 @@
 """Decides whether a shipped model is the adapter: by its prompts, their tokens, its log-probabilities and its stops."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -98,10 +98,18 @@ def prove(expected: Expected, runtime: Runtime, name: str, control: LogProbs | N
     mismatches = _first_prompt_mismatch(expected, runtime, faults, warnings)
     if missed := [text for text, id in _stops_used(expected).items() if not runtime.stops_at(id)]:
         mismatches.append(Mismatch("no-stop", f"It does not stop at {missed[0]}, which ends the run's answers."))
-    prompts, shipped = faults.count(None), runtime.read(rows)
+    proof = prove_weights(expected, runtime.read(rows), name, control, precision)
+    mismatches, warnings = mismatches + proof.mismatches, warnings + proof.warnings
+    return replace(proof, prompts=faults.count(None), mismatches=mismatches, warnings=warnings)
+
+
+def prove_weights(
+    expected: Expected, shipped: LogProbs, name: str, control: LogProbs | None, precision: Precision
+) -> Proof:
+    """The part of the proof that needs no tokenizer. `eval --fused` is judged by it too."""
+    rows, mismatches, warnings = expected.rows, list[Mismatch](), list[str]()
     if not shipped.is_finite:
-        mismatches.append(Mismatch("wrong-weights", "Its log-probabilities are not numbers."))
-        return Proof(name, len(rows), prompts, mismatches=mismatches, warnings=warnings)
+        return Proof(name, len(rows), mismatches=[Mismatch("wrong-weights", "Its log-probabilities are not numbers.")])
 
     found = Agreement.of(rows, expected.base, expected.adapter, control or expected.base, shipped)
     # The adapter meets other weights if the export rounds them, and also if it undoes the base's own rounding.
@@ -115,7 +123,7 @@ def prove(expected: Expected, runtime: Runtime, name: str, control: LogProbs | N
         mismatches.append(Mismatch("too-coarse" if precision.is_quantized else "wrong-weights", message))
     else:
         warnings += _doubts(found, precision, is_exact=is_exact)
-    return Proof(name, len(rows), prompts, found, allowed, stopping, mismatches, warnings)
+    return Proof(name, len(rows), 0, found, allowed, stopping, mismatches, warnings)
 
 
 def _prompt_mismatch(row: ProofRow, chat: ChatSetup, runtime: Runtime) -> Mismatch | None:
@@ -156,15 +164,30 @@ def _first_prompt_mismatch(
         has_tools = row.tools or any(message.get("tool_calls") for message in row.messages)
         if not (runtime.respells_tools and has_tools and fault.cause == "wrong-prompt"):
             return [fault]
+        if _loses_tools(row, expected.chat, runtime):
+            return [Mismatch("wrong-prompt", f"{row.place}: its prompt leaves out or refuses this row's tools.")]
         question = ProofRow(row.place, [{"role": "user", "content": "Hello"}], None, [], [])
         if plain := _prompt_mismatch(question, expected.chat, runtime):
             return [plain]
         if not warnings:
             warnings.append(
                 f"{fault.message} Prompts without tools are the run's, so the server spells tools or calls its own "
-                "way. Measure the calls with 'mlx-dataprep eval --endpoint'."
+                "way; for one, it gives a tool without a description an empty one. "
+                "Measure the calls with 'mlx-dataprep eval --endpoint'."
             )
     return []
+
+
+def _loses_tools(row: ProofRow, chat: ChatSetup, runtime: Runtime) -> bool:
+    """However they are spelled, a model cannot call tools that its prompt does not name."""
+    sent = chat.as_sent(row.messages)
+    wanted = chat.engine.render(chat.as_trained(sent), row.tools, prompt=True)
+    try:
+        text, _ = runtime.prompt(sent, row.tools)
+    except RenderError:
+        return True
+    names = (str(tool.get("function", tool).get("name")) for tool in row.tools or ())
+    return any(name in wanted and name not in text for name in names)
 
 
 def _stops_used(expected: Expected) -> dict[str, int]:

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from mlx_dataprep.errors import SourceError
 from mlx_dataprep.evaluation.held_out import HeldOut, is_good
 from mlx_dataprep.evaluation.samples import choose_prompts
 from mlx_dataprep.findings import place
@@ -84,4 +85,6 @@ def choose_rows(held_out: HeldOut, chat: ChatSetup, count: int) -> list[ProofRow
         ]
         if positions:
             rows.append(ProofRow(place(*held_out.place(prompt.row)), prompt.messages, prompt.tools, ids, positions))
+    if not rows:
+        raise SourceError("No held-out row has an answer to compare the models on. Name other rows with --data.")
     return rows

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from mlx_dataprep.errors import ModelError, SourceError
 from mlx_dataprep.frozen.manifest import describe, seal
 from mlx_dataprep.preflight.weights import ADAPTER
@@ -41,6 +43,11 @@ def ship_with(writer: Writer, rows: list[ProofRow], provenance: Provenance, out:
                 "The adapter's log-probabilities are not numbers. Train again with a lower --learning-rate."
             )
         base = read_model(cargo.trained.load, rows, "the base model", progress)
+        if np.array_equal(base.logprobs, adapter.logprobs):
+            raise ModelError(
+                "The adapter changes nothing: its log-probabilities are exactly the base model's. "
+                "Name a trained adapter, or train again with a higher --learning-rate."
+            )
         expected = Expected(rows, cargo.chat, base, adapter, cargo.trained.is_quantized)
         rejected: dict[str, Proof] = {}
         for precision in precisions:

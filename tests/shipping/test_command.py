@@ -20,7 +20,7 @@ def test_the_report_and_the_card(adapter, gentle, capfd):
     assert capfd.readouterr() == ("", "")
     assert json.loads(json.dumps(result.to_json(), allow_nan=False))["proof"]["equal_prompts"] == 3
     text = shipment_text(result)
-    assert "Judged by  MLX" in text and text.endswith("hf upload my-model 'My Model' . --private")
+    assert "Judged by  MLX" in text and "may run on" in text and text.endswith(f"mlx-dataprep eval {adapter}")
     card = Path("My Model/README.md").read_text()
     assert yaml.safe_load(card.split("---")[1])["library_name"] == "peft" and "| `rank` | 4 |" in card
     assert str(adapter.parent) not in card + Path("My Model/manifest.json").read_text()
@@ -31,15 +31,18 @@ def test_the_report_and_the_card(adapter, gentle, capfd):
 
 @pytest.mark.parametrize(
     ("verdict", "answers", "on_card", "last"),
-    [("better", 0, "by its loss alone: **better**", "upload"), ("broken", 3, "rows: **broken**", "eval")],
+    [
+        ("better", 0, "by its loss alone: **better**", "hf upload my-model 'My Model' . --private"),
+        ("broken", 3, "rows: **broken**", "eval adapter"),
+    ],
 )
 def test_a_doubtful_evaluation_goes_along(original, verdict, answers, on_card, last):
     adapter, scores = build_adapter("adapter", original), {"loss": 1.0, "metrics": {}}
     summary = {"schema": 1, "verdict": verdict, "answers": answers, "base": scores, "adapter": scores}
     (adapter / SUMMARY).write_text(json.dumps(summary | {"data": {"rows": 3}, "sha256": adapter_hashes(adapter)}))
-    result = ship(adapter, format="peft")
-    assert len(result.warnings) == 1 and result.next_commands[-1][1] == last
-    assert on_card in Path("shipped/README.md").read_text()
+    result = ship(adapter, format="peft", out="My Model")
+    assert len(result.warnings) == 1 and shipment_text(result).endswith(last)
+    assert on_card in Path("My Model/README.md").read_text()
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from support import chats
 
 from mlx_dataprep.commands.ship import ship
 from mlx_dataprep.errors import ModelError
+from mlx_dataprep.model.engine import RenderError
 from mlx_dataprep.model.files import ModelFiles
 from mlx_dataprep.progress import SILENT
 from mlx_dataprep.shipping import proof, readback
@@ -125,10 +126,41 @@ def test_a_fine_tune_of_the_original_is_another_base(original, gentle, part, siz
     assert causes(ship(gentle, format="peft", base=sibling)) == ["another-base"]
 
 
-def test_an_adapter_that_changes_nothing_is_said_to(original):
-    result = ship(build_adapter("adapter", original, strength=0), format="mlx")
-    assert result.ok and "no more than rounding" in result.warnings[0]
-    assert "no lower than the base" in result.warnings[1] and "may run on" in result.warnings[2]
+def test_an_adapter_that_changes_nothing_is_refused(original):
+    with pytest.raises(ModelError, match="changes nothing"):
+        ship(build_adapter("adapter", original, strength=0), format="mlx")
+    assert not Path("shipped").exists()
+
+
+def test_an_adapter_that_changes_next_to_nothing_is_not_offered_for_upload(original):
+    result = ship(build_adapter("adapter", original, strength=1e-6), format="mlx")
+    assert result.ok and "no more than rounding" in result.warnings[0] and "may run on" in result.warnings[-1]
+    assert [command[1] for command in result.next_commands] == ["eval"]
+
+
+def refusing(tools):
+    raise RenderError("no tools")
+
+
+@pytest.mark.parametrize(
+    ("respell", "found"),
+    [
+        (lambda tools: [tool | {"function": tool["function"] | {"strict": True}} for tool in tools], []),
+        (lambda tools: None, ["wrong-prompt"]),
+        (refusing, ["wrong-prompt"]),
+    ],
+    ids=["respelled", "left out", "refused"],
+)
+def test_a_server_may_respell_tools_but_not_lose_them(original, monkeypatch, respell, found):
+    prompt = readback.FolderRuntime.prompt
+    monkeypatch.setattr(readback.FolderRuntime, "respells_tools", True)
+    monkeypatch.setattr(
+        readback.FolderRuntime, "prompt", lambda self, messages, tools: prompt(self, messages, tools and respell(tools))
+    )
+    tools = [{"type": "function", "function": {"name": "tide", "parameters": {"type": "object", "properties": {}}}}]
+    result = ship(build_adapter("adapter", original, rows=[row | {"tools": tools} for row in chats(3)]), format="mlx")
+    assert [each.cause for each in result.failures] == found and result.proof.prompts == 0
+    assert any("its own way" in text for text in result.warnings) == (not found)
 
 
 def test_an_adapter_of_nan_is_refused(original):

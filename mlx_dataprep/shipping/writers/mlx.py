@@ -44,7 +44,7 @@ class MlxWriter(Writer):
                 raise UsageError(f"--bits takes {', '.join(map(str, _BITS))}, not {bits}.")
             return [self._precision(bits)]
         weights = self.base.weights()
-        least = min(_bits_of(weights[name]) for name in self.cargo.adapter.tuned)
+        least = min(weights[name].bits for name in self.cargo.adapter.tuned)
         return [self._precision(bits) for bits in _BITS if bits >= least]
 
     def _precision(self, bits: int) -> Precision:
@@ -98,14 +98,10 @@ class MlxWriter(Writer):
         tensors: Tensors = {}
         quantized: dict[str, Quantization] = {}
         for name, weight in weights.items():
-            path, _, last = name.rpartition(".")
-            parts, (quantization, dtype) = weight.parts, self._storage(weight, precision, is_tuned=name in changes)
-            if name in changes or (quantization, dtype) != (weight.quantization, weight.dtype):
-                values = weight.values() + changes[name] if name in changes else weight.values()
-                parts = _parts(last, values.astype(dtype), quantization)
-            tensors |= {f"{path}.{part}".lstrip("."): array for part, array in parts.items()}
+            quantization, dtype = self._storage(weight, precision, is_tuned=name in changes)
+            tensors |= weight.stored_as(name, quantization, dtype, changes.get(name))
             if quantization:
-                quantized[path] = quantization
+                quantized[name.rpartition(".")[0]] = quantization
         shards = make_shards(tensors)
         names = [f"model-{number:05d}-of-{len(shards):05d}.safetensors" for number in range(1, len(shards) + 1)]
         files = dict(zip(names if len(shards) > 1 else ["model.safetensors"], shards, strict=True))
@@ -113,17 +109,13 @@ class MlxWriter(Writer):
 
     def _storage(self, weight: Weight, precision: Precision, *, is_tuned: bool) -> tuple[Quantization | None, Any]:
         """How to store a parameter: its quantization, and its type."""
-        if not self.options.bits and not (is_tuned and precision.bits > _bits_of(weight)):
-            return weight.quantization, weight.dtype
+        if not self.options.bits and not (is_tuned and precision.bits > weight.bits):
+            return weight.storage
         if precision.is_quantized:
             return _quantization(weight, precision.bits), weight.dtype
         # A model may keep a few small parameters in float32 on purpose.
         is_usual = weight.dtype == getattr(mx, self.base.dtype)
         return None, getattr(mx, precision.name) if is_usual else weight.dtype
-
-
-def _bits_of(weight: Weight) -> int:
-    return weight.quantization.bits if weight.quantization else 8 * weight.dtype.size
 
 
 def _quantization(weight: Weight, bits: int) -> Quantization | None:
@@ -134,12 +126,6 @@ def _quantization(weight: Weight, bits: int) -> Quantization | None:
     if (own := weight.quantization) and (own.bits == bits or own.mode == "affine"):
         return own._replace(bits=bits)
     return next((Quantization(size, bits) for size in _GROUP_SIZES if weight.shape[-1] % size == 0), None)
-
-
-def _parts(name: str, values: Any, quantization: Quantization | None) -> Tensors:
-    if quantization is None:
-        return {name: values}
-    return dict(zip(("weight", "scales", "biases"), mx.quantize(values, **quantization._asdict()), strict=False))
 
 
 def _config(config: Json, quantized: dict[str, Quantization]) -> Json:
