@@ -160,7 +160,7 @@ class Examiner:
         chat = ChatSetup.of(engine, None, is_chat=bool(next(held_out.examples()).messages))
         rows = choose_rows(held_out, chat, PROOF_ROWS)
         own, base = (Checkpoint(files, self._trust) for files in (fused.files, run.model))
-        return match_fused(own, base, run.run.folder.path, chat, rows, self.progress)
+        return match_fused(own, base, run.run, chat, rows, self.progress)
 
     def _run(
         self,

@@ -90,7 +90,8 @@ def ship_run(
         system = settings.options.system or _shared_system(copy, held_out.settings)
         chat = ChatSetup.of(engine, system, is_chat=bool(next(held_out.examples()).messages))
         rows = choose_rows(held_out, chat, samples)
-        cargo = Cargo(tuned, trained, chat, _name_of(out), held_out.settings.limit, any(row.tools for row in rows))
+        has_tools = any(row.tools for row in rows)
+        cargo = Cargo(tuned, trained, chat, _name_of(out), held_out.settings.limit, has_tools, run.is_supervised)
     writer = kind(cargo, options, progress)
     try:
         shipment = ship_with(writer, rows, provenance, out)
@@ -195,8 +196,7 @@ def _bad_signs(proof: Proof, run: SavedRun) -> Iterator[str]:
     """What speaks against an adapter that has no evaluation."""
     if (run.folder.path / SUMMARY).exists() and not read_summary(run.folder.path):  # an eval may have just ended
         yield "The adapter has changed since its last evaluation, so the model card has none."
-    is_supervised = not run.record or run.record.objective == "sft"  # a preference run need not lower the loss
-    if is_supervised and proof.agreement and not proof.agreement.gain:
+    if run.is_supervised and proof.agreement and not proof.agreement.gain:
         yield "On the proof's rows, the adapter's loss is no lower than the base model's."
     if proof.stopping and proof.stopping.answers and not proof.stopping.adapter:
         yield "The adapter stops at the end of none of the proof's answers, so the shipped model may run on."

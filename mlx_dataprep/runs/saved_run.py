@@ -37,6 +37,10 @@ class SavedRun:
     def of(cls, folder: RunFolder, record: Record) -> "SavedRun":
         return cls(folder, record, record.settings["dataprep"] | record.settings | record.shaping)
 
+    @property
+    def is_supervised(self) -> bool:
+        return not self.record or self.record.objective == "sft"
+
     def row_settings(self, given: Settings) -> Settings:
         """How the run read its rows, under the flags of `given`. Running a model's own code is never inherited."""
         inherited = {name: self.stored.get(name) for name in (*names_with(Role.TOKENS | Role.ROWS), *_ROW_FILTERS)}

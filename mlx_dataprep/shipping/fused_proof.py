@@ -1,6 +1,5 @@
 """Puts the weights of a model that is already fused through the proof of `ship --format mlx`."""
 
-from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -8,6 +7,7 @@ import mlx.core as mx
 from mlx_dataprep.evaluation.fused import WeightsMatch, another_model
 from mlx_dataprep.preflight.weights import ADAPTER
 from mlx_dataprep.progress import Progress
+from mlx_dataprep.runs.saved_run import SavedRun
 from mlx_dataprep.shipping.chat import ChatSetup
 from mlx_dataprep.shipping.checkpoint import Checkpoint, dtype_name
 from mlx_dataprep.shipping.proof import Expected, Precision, prove_weights
@@ -16,11 +16,12 @@ from mlx_dataprep.shipping.readings import ProofRow
 
 
 def match_fused(
-    fused: Checkpoint, base: Checkpoint, adapter: Path, chat: ChatSetup, rows: list[ProofRow], progress: Progress
+    fused: Checkpoint, base: Checkpoint, run: SavedRun, chat: ChatSetup, rows: list[ProofRow], progress: Progress
 ) -> WeightsMatch:
     own, trained = fused.weights(), base.weights()
     if {name: each.shape for name, each in own.items()} != {name: each.shape for name, each in trained.items()}:
         raise another_model(fused.files, base.files, "list of tensors")
+    adapter = run.folder.path
     stored = mx.load(str(adapter / ADAPTER))
     tuned = own.keys() & {name if name in own else f"{name.rpartition('.')[0]}.weight" for name in stored}
     coarsest = min((own[name] for name in sorted(tuned or own)), key=lambda weight: weight.bits)
@@ -33,6 +34,7 @@ def match_fused(
         read_model(base.load, rows, "the base model", progress),
         read_model(lambda: base.load(adapter), rows, "the adapter", progress),
         base.is_quantized,
+        run.is_supervised,
     )
     if not expected.adapter.is_finite:  # the adapter's own verdict says so
         return WeightsMatch()

@@ -54,6 +54,7 @@ class Expected(NamedTuple):
     base: LogProbs
     adapter: LogProbs
     is_quantized: bool  # the base model
+    is_supervised: bool  # a preference run need not lower the loss
 
 
 class Stopping(NamedTuple):
@@ -118,6 +119,10 @@ def prove_weights(
     stopping, unstopped = _stopping(expected, shipped)
     if fault := _weights_mismatch(found, allowed, precision, is_exact=is_exact):
         mismatches.append(fault)
+    elif expected.is_supervised and precision.is_quantized and _loses_half_the_gain(found):
+        losses = "{shipped:.3f}; the adapter's is {adapter:.3f} and the base model's {base:.3f}".format(**found.losses)
+        message = f"At {precision.name} it keeps under half of the adapter's gain: its loss is {losses}."
+        mismatches.append(Mismatch("too-coarse", message))
     elif unstopped > stopping.adapter / 4:
         message = f"It goes on after {plural(unstopped, 'answer')} of {stopping.adapter} at which the adapter stops."
         mismatches.append(Mismatch("too-coarse" if precision.is_quantized else "wrong-weights", message))
@@ -237,6 +242,12 @@ def _weights_mismatch(found: Agreement, allowed: float, precision: Precision, *,
         losses = f"{found.losses['shipped']:.2f}, and the adapter's is {found.losses['adapter']:.2f}"
         return Mismatch(cause, f"{at} its loss is {losses}.")
     return None
+
+
+def _loses_half_the_gain(found: Agreement) -> bool:
+    """Beyond chance. The adapter may be all there, and rounding the other weights cost most of what it gained."""
+    chance = 2 * found.gap / found.positions**0.5
+    return found.gain > chance and found.loss_added > (1 - _LEAST_KEPT) * found.gain + chance
 
 
 def _doubts(found: Agreement, precision: Precision, *, is_exact: bool) -> Iterator[str]:

@@ -48,7 +48,7 @@ def ship_with(writer: Writer, rows: list[ProofRow], provenance: Provenance, out:
                 "The adapter changes nothing: its log-probabilities are exactly the base model's. "
                 "Name a trained adapter, or train again with a higher --learning-rate."
             )
-        expected = Expected(rows, cargo.chat, base, adapter, cargo.trained.is_quantized)
+        expected = Expected(rows, cargo.chat, base, adapter, cargo.trained.is_quantized, cargo.is_supervised)
         rejected: dict[str, Proof] = {}
         for precision in precisions:
             _empty(draft)

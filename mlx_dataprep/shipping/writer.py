@@ -30,6 +30,7 @@ class Cargo:
     name: str  # for files and for other programs' lists of models
     context: int  # the run's longest sequence
     has_tools: bool
+    is_supervised: bool
 
 
 @dataclass

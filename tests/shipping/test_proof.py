@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
@@ -16,7 +17,7 @@ from mlx_dataprep.progress import SILENT
 from mlx_dataprep.shipping import proof, readback
 from mlx_dataprep.shipping.agreement import Agreement
 from mlx_dataprep.shipping.checkpoint import Checkpoint
-from mlx_dataprep.shipping.readings import AnswerToken, ProofRow
+from mlx_dataprep.shipping.readings import AnswerToken, LogProbs, ProofRow
 from mlx_dataprep.shipping.writers import writer_for
 
 WEIGHTS, PEFT_WEIGHTS = "model.safetensors", "adapter_model.safetensors"
@@ -117,6 +118,22 @@ def test_the_bases_own_rounding_excuses_only_so_much(gap, rounding, kept, loss, 
     allowed = proof._allowed_gap(found, precision, is_exact=False)
     fault = proof._weights_mismatch(found, allowed, precision, is_exact=False)
     assert (fault and fault.cause) == cause
+
+
+@pytest.mark.parametrize(
+    ("is_supervised", "added", "found"), [(True, 0.02, []), (True, 0.3, ["too-coarse"]), (False, 0.3, [])]
+)
+def test_rounding_may_not_cost_half_of_the_gain(is_supervised, added, found):
+    """The adapter's whole effect arrives, on a base whose loss has risen by `added`."""
+    rows = [ProofRow("", [], None, [], [AnswerToken(1, True, False)] * 400)]
+
+    def reading(loss):
+        return LogProbs.of([(range(6), [-loss, -3, -4, -5, -6, -7], -loss)] * 400)
+
+    expected = proof.Expected(rows, SimpleNamespace(stops={}), reading(1.2), reading(1.0), False, is_supervised)
+    precision = proof.Precision("3 bits", 3, is_quantized=True)
+    result = proof.prove_weights(expected, reading(1.0 + added), "", reading(1.2 + added), precision)
+    assert [each.cause for each in result.mismatches] == found
 
 
 @pytest.mark.parametrize(("part", "size"), [("q_proj", 0.3), ("layernorm", 0.02)])
