@@ -3,9 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
+from xxhash import xxh3_64_intdigest
+
 from mlx_dataprep.findings import Fault, Remedy
 from mlx_dataprep.formats.native import prompt_length
-from mlx_dataprep.records import PAIRED, REASONING_KEYS, Example, Message
+from mlx_dataprep.records import PAIRED, REASONING_KEYS, Example, Kind, Message
+from mlx_dataprep.rules.dataset import OTHER, Dataset, RowsFault, first_alike, grouped
 from mlx_dataprep.rules.inputs import Row
 from mlx_dataprep.rules.registry import Level, Reads, chat, rule
 
@@ -36,6 +40,40 @@ def identical_pair(row: Row) -> Iterator[Fault]:
         chosen, rejected = _sides(row.example)
         if chosen == rejected:
             yield Fault("identical-pair", "The chosen and the rejected answer are the same.")
+
+
+@rule(
+    Reads.DATASET,
+    Level.WARNING,
+    harm="The two rows cancel each other, so the model learns nothing from either.",
+    hint="Correct one, or leave both out with {}.",
+    remedies=(Remedy.unsafe(drop=("opposite-preference",)),),
+    example=[
+        {"prompt": "A fruit?", "chosen": "Plum.", "rejected": "Slate."},
+        {"prompt": "A fruit?", "chosen": "Slate.", "rejected": "Plum."},
+    ],
+)
+def opposite_preference(data: Dataset) -> Iterator[RowsFault]:
+    """Two pairs with one prompt and their sides swapped, or one answer that is labelled both good and bad."""
+    import numpy as np
+
+    kinds = data.column("kind")
+    if not (among := data.comparable() & ((kinds == Kind.PREFERENCE) | (kinds == Kind.KTO))).any():
+        return
+    rows, prompts = grouped(*data.same_prompts(among))
+    keys = np.fromiter(map(_preferred_and_other, data.examples(rows)), (np.int64, 2), len(rows))
+    # Each row is looked up a second time with its sides swapped. The first match is a real row if there is one.
+    positions = np.arange(2 * len(rows))
+    first = first_alike(positions, np.tile(prompts, 2), *np.concatenate([keys, keys[:, ::-1]]).T)[len(rows) :]
+    opposed = (first < len(rows)) & (keys[:, 0] != keys[:, 1])
+    fault = Fault("opposite-preference", f"The same prompt and answers as {OTHER}, judged the other way.")
+    yield RowsFault(rows[opposed], fault, rows[first[opposed]])
+
+
+def _preferred_and_other(example: Example) -> tuple[int, int]:
+    """Hashes of the better and the worse answer. A labelled answer is better or worse than no answer."""
+    one, other = (xxh3_64_intdigest(msgspec.json.encode([example.tools, side])) >> 1 for side in _sides(example))
+    return (other, one) if example.kind is Kind.KTO and not example.record["label"] else (one, other)
 
 
 @rule(
