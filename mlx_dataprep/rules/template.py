@@ -164,7 +164,8 @@ def _lost_pieces(rendering: Rendering) -> Iterator[Fault]:
 def _loss(piece: Piece, rendering: Rendering) -> Fault:
     role = rendering.messages[piece.message]["role"]
     if piece.part == "call":
-        return Fault("content-dropped", "The template leaves out tool calls.", "Choose a model made for tool calls.")
+        hint = "Choose a model made for tool calls, or give this one such a model's template with --chat-template."
+        return Fault("content-dropped", "The template leaves out tool calls.", hint)
     if piece.part == "reasoning" and piece.message < len(rendering.messages) - 1:
         hint = "Models are made to work so. To train on that reasoning, use --turns each."
         return Fault("content-dropped", "The template removes the reasoning of earlier turns.", hint, soft=True)

@@ -15,10 +15,10 @@ def faults(adapter, fused):
 @pytest.mark.parametrize(
     ("base", "bits"),
     [
-        ("original", 4),
+        ("original", 2),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
-            for case in [("original", 3), ("original", 16), ("original", None), ("quantized", None), ("quantized", 16)]
+            for case in [("original", 4), ("original", 16), ("original", None), ("quantized", None), ("quantized", 16)]
         ),
     ],
 )
@@ -30,8 +30,8 @@ def test_what_ship_passes_is_the_adapter_to_eval(request, base, bits):
     assert (match.gap, match.allowed_gap) == pytest.approx((proof.agreement.gap, proof.allowed), abs=1e-4)
 
 
-@pytest.mark.parametrize("bits", [4, pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("bits", [4, *(pytest.param(bits, marks=pytest.mark.slow) for bits in (2, None))])
 def test_another_adapters_export_is_not_this_adapter(original, adapter, bits):
-    assert ship(build_adapter("other", original, seed=2), format="mlx", bits=bits).ok
-    _, found = faults(adapter, "shipped")
+    assert ship(adapter, format="mlx", bits=bits).ok
+    _, found = faults(build_adapter("other", original, seed=2), "shipped")
     assert "is not this adapter" in found[0]
