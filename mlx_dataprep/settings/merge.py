@@ -15,6 +15,7 @@ from mlx_dataprep.settings.dataset import joined_names
 from mlx_dataprep.settings.fields import Role, about, coerce
 from mlx_dataprep.settings.options import Options
 from mlx_dataprep.settings.trainer import Trainer
+from mlx_dataprep.storage.paths import beside_recipe
 
 TRAINER_FIELDS = {declared.name: declared for declared in fields(Trainer)}
 OPTION_FIELDS = {declared.name: declared for declared in fields(Options)}
@@ -111,6 +112,8 @@ def load_settings(flags: Mapping[str, Any], recipe: str | os.PathLike[str] | Non
         content = read_yaml(Path(recipe))
         mix = {key: content.pop(key) for key in _MIX_KEYS if key in content}
         values = _recipe_values(content, faults)
+        if (model := values.get("model")) and not os.path.isdir(os.path.expanduser(model)):
+            values["model"] = found if os.path.isdir(found := beside_recipe(model, str(recipe))) else model
     stated = {name: value for name, value in flags.items() if value is not None}
     for name, value in stated.items():
         if name not in FIELDS:

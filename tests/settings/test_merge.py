@@ -83,3 +83,11 @@ def test_axolotls_keys_select_the_mask_unless_one_is_named(text, flags, train_on
     assert (settings.options.train_on, [fault.rule for fault in settings.faults]) == (train_on, rules)
     assert ("train_on" in settings.given) == ("train_on" in flags)
     assert settings.without_derived_mask().options.train_on == flags.get("train_on")
+
+
+@pytest.mark.parametrize(("written", "found"), [("../models/m", "job/../models/m"), ("org/name", "org/name")])
+def test_a_recipes_model_may_be_a_folder_beside_it(written, found):
+    for folder in ("job", "models/m"):
+        Path(folder).mkdir(parents=True)
+    Path("job/r.yaml").write_text(f"model: {written}")
+    assert load_settings({}, "job/r.yaml").trainer.model == found
