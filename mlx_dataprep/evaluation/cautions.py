@@ -18,6 +18,8 @@ from mlx_dataprep.evaluation.verdict import (
 )
 from mlx_dataprep.findings import plural, quoted
 
+_SCORED_BY = {"calls": "a readable tool call", "json": "JSON", "number": "a number"}
+
 
 def few_rows_warnings(gain: Gain, rows: int) -> Iterator[str]:
     if (count := gain.independent_rows) < FEW_ROWS:
@@ -49,6 +51,11 @@ def task_warnings(adapter: AnswerSheet, base: AnswerSheet) -> Iterator[str]:
     if missed:
         names = ", ".join(map(quoted, missed[:5])) + ", ..." * (len(missed) > 5)
         yield f"The adapter never gets {plural(len(missed), 'label')} right: {names}. Train on more rows of each."
+    if adapter.task in _SCORED_BY and adapter.answered and np.isnan(own).all():
+        yield (
+            f"No answered row has {_SCORED_BY[adapter.task]} as its reference, so {name} was not measured, and the "
+            "adapter may never give a right one. Name other rows with --data, or raise --samples."
+        )
     if count_groups(groups[~np.isnan(own)]) < FEW_ROWS:
         return
     score, majority = adapter.metrics[name], adapter.labels.majority if adapter.task == "label" else None

@@ -151,6 +151,8 @@ def task_objections(adapter: AnswerSheet, base: AnswerSheet, level: float = LEVE
             f"The adapter's {name}, {adapter.mean(name):.3f}, could be luck: its answers score about as well against "
             f"other rows' references. {_TRAIN_MORE} Or hold out more rows.",
         )
+    elif adapter.task in ("number", "json"):
+        yield from _constant_objections(adapter)
 
 
 def cut_off_objections(sheet: AnswerSheet) -> Iterator[Objection]:
@@ -226,6 +228,23 @@ def _majority_objections(sheet: AnswerSheet, level: float) -> Iterator[Objection
             "not-proven",
             f"The adapter's accuracy, {accuracy:.3f}, could be luck: its answers often do as well in a random order. "
             f"About {rows:,} rows would settle it. {MORE_ROWS}",
+        )
+
+
+def _constant_objections(sheet: AnswerSheet) -> Iterator[Objection]:
+    """Where nearly all references are the same, such as an empty list, a guess scores well."""
+    name = MAIN_METRIC[sheet.task]
+    asked = np.flatnonzero(~np.isnan(sheet.scores[name])).tolist()
+    references = Counter(sheet.prompts[n].expected for n in asked)
+    if len(references) < 2 or statistics.count_groups(sheet.groups[asked]) < FEW_ROWS:
+        return
+    commonest, count = references.most_common(1)[0]
+    constant = replace(sheet, answers=[each and replace(each, said=commonest) for each in sheet.answers])
+    if count >= _NEARLY_ALL * len(asked) and (own := sheet.mean(name) or 0) <= (guess := constant.mean(name) or 0) < 1:
+        yield Objection(
+            "not-proven",
+            f"The adapter's {name}, {own:.3f}, does not beat the {guess:.3f} of always giving the commonest answer. "
+            f"Train on more rows with other answers. {READ_THEM}",
         )
 
 

@@ -203,3 +203,17 @@ def test_a_sample_does_not_fall_in_step_with_alternating_labels():
     rows = spread(1000, 500)
     assert len(set(rows)) == 500 and 200 < sum(row % 2 for row in rows) < 300
     assert spread(3, 10) == [0, 1, 2] and spread(3, 0) == spread(0, 3) == []
+
+
+@pytest.mark.parametrize(("task", "form"), [("json", '{"kind": "order", "faults": [%d]}'), ("number", "#### %d")])
+def test_a_guess_does_not_pass_where_nearly_all_references_are_the_same(task, form):
+    references = [form % n for n in [0] * 37 + [1, 2, 3]]
+    assert verdict_on(task, references, [form % n for n in [1, 2, 3] * 3 + [0] * 31]) == "not-proven"
+    assert verdict_on(task, references, [*references[:-1], references[0]]) == "better"
+    assert verdict_on(task, references[:20], references[:20]) == "better"
+
+
+def test_a_pass_says_that_no_call_was_tested():
+    not_due = [Prompt(n, [1], [1], f"So {n}.", f"So {n}.", [], TOOLS) for n in range(12)]
+    graded = sheet("calls", not_due, [each.expected for each in not_due])
+    assert "accuracy was not measured" in next(cautions.task_warnings(graded, graded))
