@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from mlx_dataprep.checking.check import Checked
+from mlx_dataprep.checking.hash_index import Rows
 from mlx_dataprep.checking.report import Suggestion
 from mlx_dataprep.checking.summary import dominance_notes
 from mlx_dataprep.commands.trials import Recheck
@@ -14,7 +15,9 @@ from mlx_dataprep.rules.registry import rules
 from mlx_dataprep.settings.merge import Settings
 
 _COPIES = ("duplicate", "split-leak")
-_ROWS_OF_A_LABEL = 5  # fewer may be a typo or a stray cell
+_ROWS_OF_A_KIND = 5  # fewer may be a typo or a stray cell
+_OF_THE_TEMPLATE = ("template-error", "content-dropped")
+_FILES_NAMED = 3
 
 
 def loses_most_rows(passed: Checked, failed: Checked) -> bool:
@@ -32,16 +35,24 @@ def loses_most_rows(passed: Checked, failed: Checked) -> bool:
     return bool((lost & ~is_long).sum() > kept or lost.sum() > 2 * kept)
 
 
-def loses_a_label(after: Checked, before: Checked) -> bool:
-    """Whether every row of a label is left out, so that the model could never give it. `nan` is no label."""
-    labels = before.selection.labels
-    if not labels or len(after.table) != len(before.table) or "placeholder-text" in after.report.dropped:
+def loses_a_kind(after: Checked, before: Checked) -> bool:
+    """Whether every row of a label, or every tool call, is left out, so that the model could never give it."""
+    if len(after.table) != len(before.table):
         return False
-    had, has = (
-        np.bincount(rows + 1, minlength=labels.count + 1)[1:]
-        for rows in (labels.label_of, labels.label_of[~after.selection.rejected])
-    )
-    return bool(((had >= _ROWS_OF_A_LABEL) & (has == 0)).any())
+    table, labels = before.table, before.selection.labels
+    kinds = [table["calls"] > 0]
+    if Kind.KTO in before.selection.kinds.values():
+        kinds.append(np.where(table["kind"] == Kind.KTO, table["is_bad"] + 1, 0))
+    if labels and "placeholder-text" not in after.report.dropped:  # `nan` is no label
+        kinds.append(labels.label_of + 1)
+    return any(len(_emptied(kind, after.selection.rejected)) for kind in kinds)
+
+
+def _emptied(kind_of: Rows, lost: Rows) -> Rows:
+    """The kinds, numbered from 1, that have several rows and lose them all. A row of no kind has 0."""
+    had = np.bincount(kind_of, minlength=1)
+    is_emptied = (had >= _ROWS_OF_A_KIND) & (had == np.bincount(kind_of[lost], minlength=len(had)))
+    return np.flatnonzero(is_emptied[1:]) + 1
 
 
 def described(found: Recheck, given: Settings, longest: int) -> Suggestion:
@@ -62,6 +73,8 @@ def described(found: Recheck, given: Settings, longest: int) -> Suggestion:
         notes=[
             *_reading_notes(found),
             *_held_out_notes(checked),
+            *_lost_file_notes(checked),
+            *_template_notes(checked),
             *_leak_notes(found),
             *_length_notes(found, longest),
             *dominance_notes(checked.table, checked.selection),
@@ -108,6 +121,31 @@ def _held_out_notes(checked: Checked) -> list[str]:
     counts = np.bincount(selection.split_of[is_lost], minlength=len(SPLITS)).tolist()
     lost = [f"{plural(count, 'row')} of {name}" for name, count in zip(SPLITS[1:], counts[1:], strict=True) if count]
     return [f"The dropped rows include {' and '.join(lost)}."] if lost else []
+
+
+def _lost_file_notes(checked: Checked) -> list[str]:
+    table = checked.table
+    names = [table.files[number - 1] for number in _emptied(table["file"] + 1, checked.selection.rejected)]
+    more = f", and of {plural(len(names) - _FILES_NAMED, 'other file')}" * (len(names) > _FILES_NAMED)
+    return [f"Every row of {', '.join(names[:_FILES_NAMED])}{more} is dropped."] if names else []
+
+
+def _template_notes(checked: Checked) -> list[str]:
+    """Sound rows that a template cannot print have something in common, such as reasoning or parallel calls."""
+    policy, faults, size = checked.policy, checked.table.row_faults, len(checked.table)
+    unprintable = faults.rows_with(lambda fault: fault.rule in _OF_THE_TEMPLATE and policy.leaves_out(fault), size)
+    unsound = faults.rows_with(
+        lambda fault: (
+            fault.rule not in _OF_THE_TEMPLATE and (policy.leaves_out(fault) or policy.severity(fault) == "error")
+        ),
+        size,
+    )
+    if (count := int((unprintable & ~unsound).sum())) < _ROWS_OF_A_KIND:
+        return []
+    return [
+        f"{count:,} rows are dropped only because this model's template cannot print them, so what they alone show "
+        "is never learned. Another model may keep them."
+    ]
 
 
 def _as_flags(changes: dict[str, Any], settings: Settings) -> list[str]:

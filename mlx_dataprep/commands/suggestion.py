@@ -2,8 +2,8 @@
 
 Only what is declared safe is tried: a `Remedy.safe`, a fix with `fix_is_safe`, splitting long rows, and dropping.
 The steps go from keeping rows to losing them. Each is tried on the data, and the whole result is checked before it is
-shown. Where a choice is the user's, or most rows or a whole label would go,
-there is no suggestion.
+shown. Where a choice is the user's, or most rows, a whole label or every tool call would go, there is no
+suggestion.
 """
 
 from contextlib import suppress
@@ -18,7 +18,7 @@ from mlx_dataprep.checking.inputs import ResolvedData
 from mlx_dataprep.checking.report import Suggestion
 from mlx_dataprep.checking.source_rows import SECRET, rows_with_secrets
 from mlx_dataprep.commands.suggested_conversion import UsersChoice, convert, is_in_doubt
-from mlx_dataprep.commands.suggested_effects import described, loses_a_label, loses_most_rows
+from mlx_dataprep.commands.suggested_effects import described, loses_a_kind, loses_most_rows
 from mlx_dataprep.commands.trials import MOST_ROUNDS, Recheck, Rechecker
 from mlx_dataprep.errors import DataprepError
 from mlx_dataprep.findings import Fault, Remedy
@@ -58,7 +58,7 @@ class _Search:
             self._fit_long_rows()
             self._apply_remedies()
         self._drop()
-        if loses_a_label(self._now.checked, whole):
+        if loses_a_kind(self._now.checked, whole):
             raise UsersChoice
         self._settle_the_run()
         return self._now
@@ -140,7 +140,9 @@ class _Search:
             if any(fault.rule == "unused-field" for fault in now.live_faults):
                 kept.add("duplicate")  # the rows may differ in what is not read
             names = [name for name in errors if name in ALWAYS_LEFT_OUT]
-            rows = {name: now.blocked(name) for name in errors if rules()[name].rows and name not in kept}
+            # Of two rules that cover the same rows, the one that reads them first names the cause.
+            causes = sorted(errors, key=lambda name: list(Reads).index(rules()[name].reads))
+            rows = {name: now.blocked(name) for name in causes if rules()[name].rows and name not in kept}
             while rows and (worst := max(rows, key=lambda name: rows[name].sum())) and rows[worst].any():
                 names.append(worst)
                 covered = rows.pop(worst)

@@ -314,3 +314,31 @@ def test_a_pass_ends_with_the_next_command(model):
     flags = {"valid_size": 1, "batch_size": 1}
     copy = freeze(data, "copy", **flags).copy
     assert after_freeze(copy, load_settings(flags))[1:] == ["train", "copy", "--batch-size", "1", "--model", "MODEL"]
+
+
+def test_it_does_not_pass_by_dropping_every_call_or_every_bad_answer(model_with):
+    model = model_with("{% for m in messages %}<|open|>{{ m.role }}\n{{ m.content }}<|close|>{% endfor %}")
+    calls = [calling() for _ in range(6)]
+    for number, row in enumerate(calls):
+        row["messages"][0] = user(f"Tide {number}?")
+    assert follow(write_jsonl(Path("t.jsonl"), [*chats(12), calls[0]]), **with_model(model)).rows_kept == 12
+    assert check(write_jsonl(Path("t.jsonl"), [*chats(12), *calls]), **with_model(model)).suggestion is None
+    rated = [{"prompt": f"{n}?", "completion": f"So {n}." if n < 12 else " ", "label": n < 12} for n in range(18)]
+    assert follow(write_jsonl(Path("t.jsonl"), rated[:14])).rows_kept == 12
+    assert check(write_jsonl(Path("t.jsonl"), rated)).suggestion is None
+
+
+def test_it_says_that_a_whole_file_is_dropped():
+    data = write_data(Path("data"), a=chats(12), b=[chat(f"Why {n}?", " ") for n in range(6)])
+    assert "Every row of data/b.jsonl is dropped." in follow(data, type="auto").notes
+
+
+def test_it_tells_the_templates_faults_from_the_rows(model_with):
+    turn = "{% if m.role in ('user', 'assistant') %}<|open|>{{ m.role }}\n{{ m.content }}<|close|>{% endif %}"
+    settings = with_model(model_with("{% for m in messages %}" + turn + "{% endfor %}"))
+    reasoned = [{"messages": [user(f"{n}?"), assistant("So.") | {"reasoning_content": "Well."}]} for n in range(6)]
+    suggestion = follow(write_jsonl(Path("t.jsonl"), [*chats(12), *reasoned]), **settings)
+    assert suggestion.notes[0].startswith("6 rows are dropped only because this model's template")
+    narrated = [{"messages": [{"role": "narrator", "content": "Later."}, *row["messages"]]} for row in chats(6)]
+    suggestion = follow(write_jsonl(Path("t.jsonl"), [*chats(12), *narrated]), **settings)
+    assert suggestion.args == ["--drop", "unknown-role"] and not suggestion.notes
