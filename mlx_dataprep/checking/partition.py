@@ -129,6 +129,8 @@ def _how_to_split(table: RowTable, rows: Rows, options: Options, flag: str, is_o
             "With --turns each, conversations that open alike share a row, and so a group. "
             "Use --turns keep --train-on assistant, which trains every answer and keeps conversations whole."
         )
+    if len(rows) > 1 and len(distinct(table.source_keys(rows))) == 1:
+        return f"The parts of one document or conversation stay together. Save it as several, or remove {flag}."
     return f"Remove {flag}, or add rows with other prompts."
 
 

@@ -18,10 +18,14 @@ from mlx_dataprep.records import Json
 from mlx_dataprep.settings.dataset import fold
 from mlx_dataprep.sources.raw import Cells
 
+_NO_HEADER = " If those are a row's cells, add a header line above them."
+
 
 def with_other_type(error: Unconvertible, row: Json, name: str, mapping: dict[str, str]) -> Unconvertible:
     """The error, with a hint at another type if the row looks like one."""
     other = looks_like(row, mapping)
+    if not other and isinstance(error, MissingField) and isinstance(row, Cells):
+        return MissingField(error.fault.message, error.fault.hint + _NO_HEADER)
     if not other or TYPES[other].convert is TYPES[name].convert:
         return error
     if isinstance(error, MissingField):
@@ -72,9 +76,10 @@ def undetected(file: str, sample: Sequence[Any], mapping: dict[str, str]) -> str
     for name, column in mapping.items():
         if complaint := no_such_column(name, column, names):
             return f"{file}: {complaint}"
-    header = " If those are a row's cells, add a header line above them." if isinstance(sample[0], Cells) else ""
+    header = _NO_HEADER if isinstance(sample[0], Cells) else ""
     return (
         f"{file}: found neither a conversation, nor a question with its answer, nor a text among the fields"
         f" {listed(names, 20)}. Say where they are: --map question=COLUMN --map answer=COLUMN, or --map"
-        f" messages=COLUMN, or --map text=COLUMN, with --map label=COLUMN to classify it.{header}"
+        " messages=COLUMN, or --map text=COLUMN, with --map label=COLUMN to classify it. For preferences, use --map"
+        f" prompt=COLUMN --map chosen=COLUMN --map rejected=COLUMN.{header}"
     )

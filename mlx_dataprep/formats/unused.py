@@ -115,6 +115,8 @@ def unused_field(column: str, kind: Kind, columns: Collection[str], mapping: dic
         settings = {"map": (f"context={'+'.join(choices)}",)}
     elif content.field == "role":
         settings = {"type": "transcript", "map": ("conversation=COLUMN",)}
+    elif content.field == "answer":
+        settings = {"type": "qa", "map": (f"question={own('text')}", f"answer={column}")}
     elif kind is Kind.TEXT:
         settings = {"type": "classification", "map": (f"label={column}",)}
     remedy = Remedy.safe(**settings) if content.is_certain else Remedy.unsafe(**settings)

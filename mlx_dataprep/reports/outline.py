@@ -170,7 +170,8 @@ def measured_splits(report: Report) -> Iterator[tuple[str, SplitReport, Lengths]
 
 
 def _counted(counts: dict[str, int]) -> str:
-    return ", ".join(f"{name} {count:,}" for name, count in counts.items())
+    colon = ":" * any(name[-1:].isdigit() for name in counts)  # or the label 2 with 260 rows would read as 2 260
+    return ", ".join(f"{name}{colon} {count:,}" for name, count in counts.items())
 
 
 def remarks(report: Report) -> Iterator[str]:

@@ -182,8 +182,10 @@ def unsuited_settings(data: Dataset) -> Iterator[Fault]:
     if settings.options.stratify and not data.labels and _kinds(data).isdisjoint((Kind.KTO, Kind.UNREADABLE)):
         message = "--stratify finds no labels: the answers are not a few short ones that recur."
         fault = Fault("invalid-setting", message, "Remove --stratify.", file=settings.origin("stratify"))
+        if Kind.TEXT in _kinds(data):
+            hint = "Name the columns with --map text=COLUMN --map label=COLUMN, or remove --stratify."
+            fault = fault._replace(message="--stratify finds no labels: the rows are read as plain text.", hint=hint)
         if Kind.TEXT in _kinds(data) and not settings.options.type:
-            fault = fault._replace(message="--stratify finds no labels: the rows are read as plain text.")
             fault = fault.offering(
                 Remedy.safe(type="auto"), hint="Add {} to read a label column, or remove --stratify."
             )

@@ -3,7 +3,8 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import compress, groupby
 from typing import Any, NamedTuple
@@ -23,6 +24,8 @@ SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 MARKDOWN_SUFFIXES = (".md", ".markdown")
 ALL_SUFFIXES = (*SUFFIXES, *WORKBOOK_SUFFIXES, *MARKDOWN_SUFFIXES)
+_OTHER_TEXTS = (".mdx", ".rst", ".adoc", ".org", ".tex", ".html", ".htm")
+_TO_SAVE_AS_TEXT = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".pages", ".epub")
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 # What tools and repositories leave beside the data. Excel keeps ~$NAME beside a workbook that is open.
 _NOT_DATA = re.compile(
@@ -134,6 +137,7 @@ def _may_be_data(type: str | None) -> Callable[[str], bool]:
 
 def _in_folder(path: str, type: str | None, notes: list[str]) -> list[str]:
     if is_archive(path):
+        notes += _other_documents(path, members_of(path)) if type == DOCUMENTS else ()
         return _data_files(path, sorted(filter(_may_be_data(type), members_of(path)), key=_natural), [], type, notes)
 
     def refuse(error: OSError) -> None:
@@ -145,6 +149,7 @@ def _in_folder(path: str, type: str | None, notes: list[str]) -> list[str]:
         folders[:] = [name for name in visible if not is_output_folder(os.path.join(folder, name))]
         outputs += [os.path.join(folder, name) for name in sorted(set(visible) - set(folders))]
         found += [os.path.join(folder, name) for name in names if not name.startswith(".")]
+    notes += _other_documents(path, found) if type == DOCUMENTS else ()
     return _data_files(path, _without_outputs(list(filter(_may_be_data(type), found))), outputs, type, notes)
 
 
@@ -171,6 +176,16 @@ def _passed_over(folder: str, names: set[str]) -> Iterator[str]:
     documents = [name for name in names if suffix(name) in MARKDOWN_SUFFIXES]
     if count := sum(not os.path.basename(name).lower().startswith("readme.") for name in documents):
         yield f"{folder}: left out {plural(count, 'Markdown file')}. To read documents instead, use --type documents."
+
+
+def _other_documents(folder: str, names: Iterable[str]) -> Iterator[str]:
+    """A note for each kind of document that a folder has, and that is not read from one."""
+    for ending, count in Counter(map(suffix, sorted(names))).items():
+        left_out = f"{folder}: left out {plural(count, f'{ending} file')}."
+        if ending in _OTHER_TEXTS:
+            yield f"{left_out} To read such files, name them, or a glob such as '**/*{ending}'."
+        elif ending in _TO_SAVE_AS_TEXT:
+            yield f"{left_out} To read such files, save them as plain text or Markdown."
 
 
 def _without_outputs(paths: list[str]) -> list[str]:

@@ -17,7 +17,7 @@ from mlx_dataprep.sources.raw import OVERRUN_BYTES, BadRow, Cells, FileContext, 
 # These only help to tell a header from a title above it.
 _USUAL_COLUMNS = {
     *("instruction", "input", "output", "system", "question", "answer", "response", "prompt", "completion"),
-    *("text", "messages", "conversations", "chosen", "rejected"),
+    *("text", "label", "messages", "conversations", "chosen", "rejected"),
 }
 _QUOTING_HINT = 'Put a cell that holds the separator or a quote between quotes, and write a quote inside it as "".'
 _MARKDOWN_RULER = re.compile(r"\s*:?-+:?\s*")

@@ -87,3 +87,10 @@ def test_a_type_reads_a_split_under_its_other_names():
     write_data(Path("data"), train=[CHAT], val=[chat("One?", "1.")], dev_notes=[chat("x", "y")])
     assert {name: split.rows for name, split in check("data", type="auto").splits.items()} == {"train": 1, "valid": 1}
     assert any("val.jsonl is not read" in note for note in check("data").notes)
+
+
+def test_the_hint_reads_a_reply_as_an_answer_and_not_as_a_label():
+    name = write_table("a.csv", ["Text", "Reply"], ["Open today?", "Yes, until six."])
+    [finding] = check(name, type="auto").findings
+    assert "--type qa --map question=Text --map answer=Reply" in finding.hint
+    assert texts(converted(name, "question=Text", "answer=Reply", type="qa")) == [["Open today?", "Yes, until six."]]
