@@ -29,7 +29,9 @@ def with_other_type(error: Unconvertible, row: Json, name: str, mapping: dict[st
     if not other or TYPES[other].convert is TYPES[name].convert:
         return error
     if isinstance(error, MissingField):
-        return Unconvertible(error.fault.message, f"The row looks like {other}, not {name}. {error.fault.hint}")
+        apart = " To keep rows of both types, save each type as a file of one folder, and use --type auto."
+        hint = f"The row looks like {other}, not {name}. {error.fault.hint}"
+        return Unconvertible(error.fault.message, hint + apart * (not isinstance(row, Cells)))
     if (
         TYPES[name].convert is TYPES["messages"].convert
         and other in ("anthropic", "gemini")

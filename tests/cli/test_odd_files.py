@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from support import chats, write_data, write_jsonl
 
 from mlx_dataprep import check
 from mlx_dataprep.commands.init import write_starter
@@ -39,3 +40,11 @@ def test_documents_that_are_not_read_are_counted():
     assert find_files(DatasetSpec("notes", type="documents"), notes) == ["notes/a.md", "notes/b.txt"]
     told = [note.partition(". To")[0] for note in notes]
     assert told == ["notes: left out 2 .mdx files", "notes: left out 1 .pdf file"]
+
+
+def test_rows_of_two_types_can_all_be_kept():
+    tasks = [{"instruction": f"Count to {n}.", "output": f"Up to {n}."} for n in range(3)]
+    [finding, *_] = check(write_jsonl(Path("both.jsonl"), [*chats(9), *tasks]), type="auto").findings
+    assert "each type as a file of one folder" in finding.hint
+    report = check(write_data(Path("data"), chats=chats(9), tasks=tasks), type="auto")
+    assert report.ok and report.splits["train"].rows == 12
