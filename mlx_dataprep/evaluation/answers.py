@@ -1,6 +1,5 @@
 """Turns what a model wrote, here or elsewhere, into the stored answer that scorers read."""
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlx_dataprep.evaluation import calls as tool_calls
-from mlx_dataprep.evaluation.calls import Call, CallVerdict
+from mlx_dataprep.evaluation.calls import TAG, Call, CallVerdict
 from mlx_dataprep.evaluation.samples import Prompt, without_reasoning
 from mlx_dataprep.model.chat_template import turn_ends
 from mlx_dataprep.model.engine import RenderError
@@ -19,7 +18,6 @@ from mlx_dataprep.records import Json
 
 _LOOP_TOKENS = 24  # a shorter repeat may be a rule or a row of zeros
 _LONGEST_PERIOD = 512
-_TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 
 
 class Reply(NamedTuple):
@@ -103,7 +101,7 @@ class AnswerReader:
         before, found, after = reference.rpartition(expected) if expected else ("", "", "")
         if not found:
             return visible
-        if tags := list(_TAG.finditer(before)):
+        if tags := list(TAG.finditer(before)):
             visible = visible.rpartition(before[tags[-1].start() :].strip())[2]
         return (
             visible if any(end in after for end in self._turn_ends) else visible.removesuffix(after.strip())
@@ -114,7 +112,7 @@ class AnswerReader:
         """What ends a turn in the template's text: a token, or else a tag that the vocabulary lacks."""
         if not self.engine.info.has_template:
             return []
-        return list(turn_ends(self.engine.tokenizer)) or _TAG.findall(self._after_an_answer())[:1]
+        return list(turn_ends(self.engine.tokenizer)) or TAG.findall(self._after_an_answer())[:1]
 
     def _after_an_answer(self) -> str:
         with suppress(RenderError):

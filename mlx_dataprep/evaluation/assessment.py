@@ -51,7 +51,7 @@ class Assessment:
             objective=self.exam.objective.name if self.exam.objective.is_preference else "sft",
             model=model,
             data=data
-            | {"mask": mask if settings.train_on or self.exam.objective.name == "stock" else "last"}
+            | {"mask": mask if settings.train_on or not self.exam.objective.is_exact else "last"}
             | {"rows": len(rows), "trained_tokens": int(rows.targets().sum())},
             gain=self._gain,
             scores={name: self._scores(name) for name in MODELS if name in self.sheets},

@@ -12,7 +12,7 @@ from mlx_dataprep.rules.tool_schemas import argument_fault
 # Each verdict implies that the call passed the tests before it.
 CallVerdict = Literal["unparsed", "wrong-tool", "invalid-arguments", "valid"]
 
-_MARKUP = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
+TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _WORD = re.compile(r"[\w.-]+")
 
 
@@ -113,11 +113,11 @@ def _json_calls(text: str, names: set[str]) -> tuple[list[Call], set[str]]:
             continue
         before = text[previous_end:position]
         if call := _json_call(value, before, names):
-            markup |= set() if calls else set(_MARKUP.findall(before))
+            markup |= set() if calls else set(TAG.findall(before))
             calls.append(call)
             previous_end = end
         position = end
-    return calls, markup | set(_MARKUP.findall(text[previous_end:]))
+    return calls, markup | set(TAG.findall(text[previous_end:]))
 
 
 def _json_call(value: Json, before: str, names: set[str]) -> Call | None:

@@ -12,14 +12,14 @@ from mlx_dataprep.reports.markdown import escaped, table
 from mlx_dataprep.reports.outline import Grid
 from mlx_dataprep.reports.plan import time_range
 from mlx_dataprep.reports.terminal import grid_lines
-from mlx_dataprep.reports.text import one_line
+from mlx_dataprep.reports.text import paragraphs
 from mlx_dataprep.storage.atomic import atomic_file
 
 
 def comparison_text(comparison: Comparison) -> str:
     context = [f"{label:<9}{text}" for label, text in _context(comparison)]
     sections = [context, grid_lines(_grid(comparison), 1), list(_remarks(comparison)), [_verdict(comparison)]]
-    return "\n\n".join("\n".join(map(one_line, lines)) for lines in sections if lines)
+    return "\n\n".join(paragraphs(sections))
 
 
 def write_comparison(comparison: Comparison, path: Path) -> None:

@@ -6,7 +6,7 @@ from mlx_dataprep.commands.diff import KINDS, Diff, RowChange, RowPlace, Side
 from mlx_dataprep.findings import place, plural
 from mlx_dataprep.frozen.changes import SettingChange
 from mlx_dataprep.frozen.inherit import setting_text
-from mlx_dataprep.reports.text import one_line, paint
+from mlx_dataprep.reports.text import paint, paragraphs
 from mlx_dataprep.settings.merge import flag_name
 
 _SHOWN = 10
@@ -16,7 +16,7 @@ def diff_text(diff: Diff, colour: bool) -> str:
     sections = [[f"Old  {_side(diff.old)}", f"New  {_side(diff.new)}"], diff.notes]
     sections.append(["Settings", *(f"  {_setting(change)}" for change in diff.settings)] if diff.settings else [])
     sections += [list(_row_lines(diff, kind)) for kind in KINDS if diff.counts[kind]]
-    blocks = ["\n".join(map(one_line, lines)) for lines in sections if lines]
+    blocks = paragraphs(sections)
     return "\n\n".join([*blocks, paint(_verdict(diff), "green" if diff.equal else "red", colour)])
 
 

@@ -8,7 +8,7 @@ from mlx_dataprep.evaluation.results import Evaluation, Sample
 from mlx_dataprep.findings import place
 from mlx_dataprep.reports import evaluation_parts as parts
 from mlx_dataprep.reports.terminal import grid_lines
-from mlx_dataprep.reports.text import one_line, paint, shell_line
+from mlx_dataprep.reports.text import one_line, paint, paragraphs, shell_line
 
 _SHOWN_ROWS, _SHOWN_SAMPLES, _SHOWN_MISTAKES, _SHOWN_CHARACTERS = 5, 3, 8, 100
 _WIDEST_MATRIX = 110
@@ -34,7 +34,7 @@ def evaluation_text(result: Evaluation, colour: bool) -> str:
     ]
     blocks = [f"{paint('error', 'red', colour)} {one_line(text)}" for text in result.failures]
     blocks += [f"{paint('warning', 'yellow', colour)} {one_line(text)}" for text in result.warnings]
-    blocks += ["\n".join(map(one_line, lines)) for lines in sections if lines]
+    blocks += paragraphs(sections)
     verdict = paint(one_line(parts.verdict_line(result)), "green" if result.ok else "red", colour)
     return "\n\n".join([*blocks, f"{verdict}\n{_last_line(result)}"])
 

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from mlx_dataprep.evaluation.grading import Confusion
 from mlx_dataprep.evaluation.results import Evaluation, ModelScores, Sample
 from mlx_dataprep.evaluation.scorers import MAIN_METRIC
-from mlx_dataprep.evaluation.statistics import Interval
+from mlx_dataprep.evaluation.statistics import FEW_ROWS, Interval
 from mlx_dataprep.findings import place, plural
-
-Grid = list[list[str]]
+from mlx_dataprep.reports.outline import Grid
 
 OTHER = "(other)"
 BASELINES = {"majority": "Always the commonest label", "longer_answer": "The longer answer wins"}
@@ -59,7 +58,7 @@ def context(result: Evaluation) -> list[tuple[str, str]]:
         ("Task", f"{result.task}: {answers}" if result.adapter.answers else ""),
     ]
     if gain.relative is not None:
-        span = f"{100 * gain.level:.4g}% interval" if gain.independent_rows >= 10 else "range"
+        span = f"{100 * gain.level:.4g}% interval" if gain.independent_rows >= FEW_ROWS else "range"
         over = plural(gain.independent_rows, "row" if gain.independent_rows == data["rows"] else "unrelated row")
         interval = f"{span} {figure(gain.low)} to {figure(gain.high)} over {over}"
         lines.append(("Gain", f"{figure(gain.value)} ({gain.relative:.1%} of the base model's loss); {interval}"))

@@ -14,14 +14,14 @@ from mlx_dataprep.records import Manifest
 from mlx_dataprep.reports import outline
 from mlx_dataprep.reports.preview import preview_lines
 from mlx_dataprep.reports.terminal import finding_blocks, grid_lines
-from mlx_dataprep.reports.text import one_line, paint, printable
+from mlx_dataprep.reports.text import paint, paragraphs, printable
 
 
 def export_text(outcome: Outcome, colour: bool) -> str:
     blocks = list(finding_blocks(outcome.report, colour))
     if outcome.ok:
         sections = [list(_notes(outcome)), grid_lines(_grid(outcome.manifest), 1), list(_closing(outcome))]
-        blocks += ["\n".join(map(one_line, lines)) for lines in sections if lines]
+        blocks += paragraphs(sections)
     else:
         blocks.append(paint(f"{outline.verdict(outcome.report)} Nothing was written.", "red", colour))
     return "\n\n".join(blocks)

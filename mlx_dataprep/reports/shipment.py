@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from mlx_dataprep.findings import plural, size_text
-from mlx_dataprep.reports.text import one_line, paint, shell_line
+from mlx_dataprep.reports.text import one_line, paint, paragraphs, shell_line
 from mlx_dataprep.shipping.proof import Proof
 from mlx_dataprep.shipping.shipment import Shipment
 
 
 def shipment_text(result: Shipment, colour: bool = False) -> str:
     sections = [[f"{label:<11}{text}" for label, text in _facts(result)], result.notes]
-    blocks = ["\n".join(map(one_line, lines)) for lines in sections if lines]
+    blocks = paragraphs(sections)
     blocks += [f"{paint('warning', 'yellow', colour)} {one_line(text)}" for text in result.warnings]
     for cause, message, hint in result.failures:
         lines = [f"{paint('error', 'red', colour)} {cause}", f"  {one_line(message)}"]

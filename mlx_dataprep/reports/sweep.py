@@ -5,6 +5,7 @@ import string
 from mlx_dataprep.findings import plural
 from mlx_dataprep.reports.curves import curves_text
 from mlx_dataprep.reports.plan import time_range
+from mlx_dataprep.reports.terminal import grid_lines
 from mlx_dataprep.runs.record import Candidate
 from mlx_dataprep.training.sweep import ranks_by_accuracy, settings_text
 from mlx_dataprep.training.sweep_plan import SweepPlan
@@ -41,8 +42,7 @@ def sweep_lines(candidates: list[Candidate]) -> list[str]:
         table.append([mark, settings_text(each.settings), f"{each.iterations:,}", ", ".join(scores.values()), outcome])
     if any(at.reward_accuracy is not None for each in ranked for at in each.rounds):
         table[0][3] = "validation loss (accuracy) after each round"
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in table]
+    lines = grid_lines(table, len(table[0]))
     lines.append("Rounds are validated after their last step, on one fixed sample, so a run's own figures can differ.")
     if ranks_by_accuracy(candidates):
         lines.append("They are ranked by accuracy, since losses under different β or γ cannot be compared.")

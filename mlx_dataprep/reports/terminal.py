@@ -9,7 +9,7 @@ from mlx_dataprep.findings import place
 from mlx_dataprep.reports import outline
 from mlx_dataprep.reports.outline import Grid, Group
 from mlx_dataprep.reports.plan import plan_lines
-from mlx_dataprep.reports.text import one_line, paint
+from mlx_dataprep.reports.text import one_line, paint, paragraphs
 
 _SHOWN, _SETTINGS_SHOWN, _BAR = 5, 60, 40
 
@@ -23,7 +23,7 @@ def report_text(report: Report, colour: bool, outcome: str = "", command: Sequen
     ]
     sections += list(_length_sections(report))
     sections += [plan_lines(report.plan) if report.plan else [], list(outline.remarks(report))]
-    blocks = ["\n".join(map(one_line, lines)) for lines in sections if lines]
+    blocks = paragraphs(sections)
     blocks += finding_blocks(report, colour)
     verdict = paint(outline.verdict(report), "green" if report.ok else "red", colour)
     blocks.append(f"{one_line(outcome)}\n{verdict}".lstrip())

@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 # Control characters, the marks that reorder a line, and halves of surrogate pairs.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -23,6 +23,11 @@ def paint(text: str, style: str, colour: bool) -> str:
 def one_line(text: str) -> str:
     """As `printable`, with newlines escaped too, so that a name cannot fake a line of the report."""
     return printable(text).replace("\n", "\\n")
+
+
+def paragraphs(sections: Iterable[Sequence[str]]) -> list[str]:
+    """A paragraph for each section that has any lines."""
+    return ["\n".join(map(one_line, lines)) for lines in sections if lines]
 
 
 def shell_line(words: Iterable[str]) -> str:

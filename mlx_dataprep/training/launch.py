@@ -73,7 +73,7 @@ def build_run(
     if objective.is_preference:
         filled = {"objective": objective.name, "beta": objective.beta, "gamma": objective.gamma or options.gamma}
         options = settings.with_values(**filled).options
-    shares = options.shared_start and objective.name != "stock"
+    shares = options.shared_start and objective.is_exact
     steps = CheaperSteps(lean or options.loss == "lean", shares, shares and objective.is_preference)
     hosts = {"hosts": options.hosts and options.hosts.replace(" ", ""), "hostfile": options.hostfile}
     count, start = ranks(options), trainer.resume_adapter_file if trainer.train else None

@@ -10,12 +10,11 @@ from mlx_dataprep.objectives.preferences import PREFERENCES
 from mlx_dataprep.preflight.schedule import SCHEDULES, is_number
 from mlx_dataprep.records import Json
 from mlx_dataprep.settings.fields import Role, base_type, coerce
-from mlx_dataprep.settings.merge import OPTION_FIELDS, TRAINER_FIELDS, Settings, flag_name, names_with
+from mlx_dataprep.settings.merge import FIELDS, Settings, flag_name, names_with
 
 _MAX_CANDIDATES = 64
 # For LoRA with Adam. It starts at mlx-lm's default, and five candidates cost two whole runs.
 _LADDER = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3)
-_FIELDS = TRAINER_FIELDS | OPTION_FIELDS
 _OTHER_NAMES = {"lr": "learning_rate", "scale": "lora_scale", "lora_rank": "rank"}
 _SHAPE = ("rank", "lora_scale", "num_layers", "fine_tune_type")  # of the adapter
 # The values that need the most memory, the heaviest first.
@@ -43,7 +42,7 @@ def swept_values(settings: Settings) -> dict[str, list[Any]]:
         name = typed.strip().lower().lstrip("-").replace("-", "_")
         name = _OTHER_NAMES.get(name, name)
         if name not in (known := names_with(Role.SWEEP)):
-            close = "" if name in _FIELDS else did_you_mean(name, known)
+            close = "" if name in FIELDS else did_you_mean(name, known)
             raise UsageError(f"--sweep cannot vary {typed!r}.{close} It takes {', '.join(known)}.")
         # A recipe's list or null arrives as Python prints it.
         words = [word.strip("'\"") for word in listed.strip(" []").replace(",", " ").split() if word != "None"]
@@ -54,13 +53,13 @@ def swept_values(settings: Settings) -> dict[str, list[Any]]:
 
 
 def _value(name: str, word: str) -> Any:
-    kind = base_type(_FIELDS[name])
+    kind = base_type(FIELDS[name])
     try:
         value = kind(word) if kind in (int, float) else word
     except ValueError:
         value = word  # `coerce` says what it must be
     try:
-        return coerce(_FIELDS[name], value)
+        return coerce(FIELDS[name], value)
     except ValueError as error:
         raise UsageError(f"--sweep {name}={word}: {flag_name(name)} {str(error).rstrip('.')}.") from None
 
