@@ -63,6 +63,11 @@ def test_the_classifier_recipe_refuses_a_table_without_labels():
     assert load_settings({}, "json/recipe.yaml").options.type == "auto"
 
 
+def test_the_preferences_recipe_refuses_plain_chats(model):
+    write_starter(Path(), "preferences", str(model), str(write_jsonl(Path("chats.jsonl"), chats(30))))
+    assert any("rejected" in each.message for each in check(config="recipe.yaml").findings if each.severity == "error")
+
+
 def test_the_users_data_takes_the_samples_place():
     data = write_jsonl(Path("my: data #1.jsonl"), chats(4))
     assert write_starter(Path("job"), "chat", None, str(data)) == [Path("job/recipe.yaml")]

@@ -10,6 +10,7 @@ grad_checkpoint: true
 
 dataprep:
   type: auto
+  objective: dpo  # or orpo, simpo; kto for labelled answers
   valid_size: 0.1
   drop: [duplicate]
   deny: [secret]  # this warning stops the run
