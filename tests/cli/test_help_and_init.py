@@ -65,7 +65,8 @@ def test_the_classifier_recipe_refuses_a_table_without_labels():
 
 def test_the_preferences_recipe_refuses_plain_chats(model):
     write_starter(Path(), "preferences", str(model), str(write_jsonl(Path("chats.jsonl"), chats(30))))
-    assert any("rejected" in each.message for each in check(config="recipe.yaml").findings if each.severity == "error")
+    errors = [each for each in check(config="recipe.yaml").findings if each.severity == "error"]
+    assert [each.rule for each in errors] == ["invalid-setting"] and "dpo" in errors[0].message
 
 
 def test_the_users_data_takes_the_samples_place():
