@@ -1,7 +1,7 @@
 """Decides the verdict. An adapter is `better` unless something objects, and the gravest objection names the verdict."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, get_args
 
@@ -109,6 +109,12 @@ def broken_objections(label: str, sheet: AnswerSheet, base: AnswerSheet | None =
             "broken",
             f"Of {plural(total, 'answer')} by {label}, {same:,} are the same although the references differ. "
             "Check that the training rows have varied answers, and train for longer or with a lower --learning-rate.",
+        )
+    elif same := _same_tool(sheet):
+        yield Objection(
+            "broken",
+            f"Of {plural(total, 'answer')} by {label}, {same:,} call the same tool, also where the reference calls "
+            "another or none. Check that the training rows have enough of those, and train for longer.",
         )
 
 
@@ -263,6 +269,23 @@ def _same_answers(sheet: AnswerSheet) -> int:
         for prompt, answer in sheet.answered
         if not (answer.cut_off or prompt.unreadable_calls)
     ]
+    return _constant_answers(pairs)
+
+
+def _same_tool(sheet: AnswerSheet) -> int:
+    """Likewise for the tools' names alone, since arguments that are copied from the prompt make each answer differ."""
+    pairs = [
+        (frozenset(call.name for call in answer.calls), frozenset(call.name for call in prompt.calls))
+        for prompt, answer in sheet.answered
+        if not (answer.cut_off or prompt.unreadable_calls)
+    ]
+    others = sum(made != due for made, due in pairs)
+    calls = sum(bool(made) for made, _ in pairs)
+    return _constant_answers(pairs) if others >= _LEAST_ANSWERS and 2 * calls > len(pairs) else 0
+
+
+def _constant_answers(pairs: Sequence[tuple[object, object]]) -> int:
+    """`pairs` are of an answer and its reference."""
     if len(pairs) < _LEAST_ANSWERS or len({reference for _, reference in pairs}) < 2:
         return 0
     commonest, count = Counter(answer for answer, _ in pairs).most_common(1)[0]

@@ -112,6 +112,22 @@ def test_calls_are_compared_as_values_in_any_order():
     assert (values(graded)["accuracy"], values(graded)["unneeded_calls"]) == (1 / 3, 1 / 3)
 
 
+@pytest.mark.parametrize(
+    ("other", "made", "expected"),
+    [("wind", "wind", "better"), ("wind", "tide", "broken"), (None, None, "better"), (None, "tide", "broken")],
+)
+def test_always_calling_one_tool_is_no_pass(other, made, expected):
+    """Every second row needs the `other` tool, or none, and gets the one that is `made`. All arguments are right."""
+
+    def calls(n, odd):
+        return [Call(name, {"days": n})] if (name := odd if n % 2 else "tide") else []
+
+    due = [Prompt(n, [1], [1], "a", "a", tools=TOOLS, calls=calls(n, other)) for n in range(40)]
+    verdicts = ["valid" if n % 2 == 0 or made == other else "wrong-tool" for n in range(40)]
+    answers = [stored("a", calls=calls(n, made), call=verdicts[n] if due[n].calls else None) for n in range(40)]
+    assert verdict_on("calls", due, answers) == expected
+
+
 def test_text_gets_sacrebleus_chrf():
     from sacrebleu import sentence_chrf
 
