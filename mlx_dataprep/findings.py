@@ -107,6 +107,12 @@ def quoted(name: object, limit: int = 40) -> str:
     return repr(text if len(text) <= limit else text[:limit] + "...")
 
 
+def type_name(value: object) -> str:
+    """What a JSON value is, for a message."""
+    names = {list: "a list", str: "text", bool: "true or false", type(None): "null"}
+    return "an object" if isinstance(value, dict) else names.get(type(value), "a number")
+
+
 def size_text(count: float) -> str:
     for unit, step in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if count >= step:

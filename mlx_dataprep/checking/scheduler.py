@@ -25,7 +25,7 @@ from mlx_dataprep.settings.options import Options
 from mlx_dataprep.sources.blocks import BLOCK_BYTES, Block
 from mlx_dataprep.storage.cache import Cache
 
-Check = Callable[[Iterable[Block | SomeLines]], Iterator[BlockResult]]
+CheckBlocks = Callable[[Iterable[Block | SomeLines]], Iterator[BlockResult]]
 _WORTH_CACHING = 2**22
 # How much data pays for starting one worker.
 _BYTES_PER_WORKER = {None: 2**23, "auto": 2**22, "fast": 2**22, REFERENCE: 2**21}
@@ -69,7 +69,7 @@ class Scheduler:
             if part.block and not part.block.oversize
         }
 
-        def build(engine: object, check: Check) -> RowTable:
+        def build(engine: object, check: CheckBlocks) -> RowTable:
             fresh = self._results(list(jobs.values()), self.cache if self.tokenizers else Cache(), engine, check)
             revised = RowTable(table.inputs, self.scratch, self.options.index_memory)
             for part in table.parts:
@@ -89,7 +89,7 @@ class Scheduler:
         return nullcontext(self.pool) if self.pool else Pool(0)
 
     def _with_engine(
-        self, pool: Pool, size: int, build: Callable[[object, Check], RowTable]
+        self, pool: Pool, size: int, build: Callable[[object, CheckBlocks], RowTable]
     ) -> tuple[RowTable, EngineChoice | None]:
         """Call `build` with the engine's cache key and a function that checks blocks, again if an engine fails."""
         if (tokenizers := self.tokenizers) is None:
@@ -106,7 +106,7 @@ class Scheduler:
         share = _BYTES_PER_WORKER[self.options.engine if self.tokenizers else None]
         return min(self.options.workers or min(default_workers(), size // share), math.ceil(size / BLOCK_BYTES))
 
-    def _table(self, inputs: list[Input], cache: Cache, engine: object, check: Check) -> RowTable:
+    def _table(self, inputs: list[Input], cache: Cache, engine: object, check: CheckBlocks) -> RowTable:
         table = RowTable(inputs, self.scratch, self.options.index_memory)
         numbered = [(number, block) for number, each in enumerate(inputs) for block in each.blocks]
         results = self._results([block for _, block in numbered], cache, engine, check)
@@ -120,7 +120,7 @@ class Scheduler:
         return table
 
     def _results(
-        self, jobs: list[Block | SomeLines], cache: Cache, engine: object, check: Check
+        self, jobs: list[Block | SomeLines], cache: Cache, engine: object, check: CheckBlocks
     ) -> Iterator[BlockResult]:
         """Each job's result, from the cache or else from `check`."""
         keys = [("block", *_identity(job), self.row_settings, engine) for job in jobs]

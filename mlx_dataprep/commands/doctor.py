@@ -9,9 +9,9 @@ from typing import Any
 from mlx_dataprep.commands.train import train
 from mlx_dataprep.errors import DataprepError, first_line
 from mlx_dataprep.findings import plural
+from mlx_dataprep.preflight.adapter_files import ADAPTER
 from mlx_dataprep.preflight.plan import Plan
 from mlx_dataprep.preflight.readiness import Check
-from mlx_dataprep.preflight.weights import ADAPTER
 from mlx_dataprep.progress import SILENT, Progress
 from mlx_dataprep.runs.folder import RunFolder, losses
 from mlx_dataprep.runs.record import Record

@@ -22,7 +22,7 @@ from mlx_dataprep.judging.policy import RuleSet
 from mlx_dataprep.model.chat_template import stored_template
 from mlx_dataprep.model.files import ModelFiles
 from mlx_dataprep.model.templates import TEMPLATE_NAMES, find_template
-from mlx_dataprep.preflight.weights import ADAPTER
+from mlx_dataprep.preflight.adapter_files import ADAPTER
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.records import FrozenCopy, Json, Kind
 from mlx_dataprep.rules.answer_schema import AnswerSchema

@@ -15,7 +15,7 @@ from mlx_dataprep.exports.documents import Written
 from mlx_dataprep.exports.instructions import InstructionHandler
 from mlx_dataprep.exports.layout import ExportLayout
 from mlx_dataprep.exports.options import ExportOptions, SourceOptions
-from mlx_dataprep.exports.outcome import ExportRefused, Outcome
+from mlx_dataprep.exports.outcome import ExportRefused, ExportResult
 from mlx_dataprep.exports.parquet import pyarrow
 from mlx_dataprep.exports.place import Destination
 from mlx_dataprep.exports.plan import NO_LIMIT, ExportPlan, export_settings, make_plan
@@ -38,13 +38,13 @@ from mlx_dataprep.storage.paths import expand_home
 from mlx_dataprep.storage.scratch import scratch_folder
 
 
-def run_export(options: ExportOptions, settings: Settings, progress: Progress = SILENT) -> Outcome:
+def run_export(options: ExportOptions, settings: Settings, progress: Progress = SILENT) -> ExportResult:
     format = options.validated_format()
     if format == "parquet":
         pyarrow()
     place = Destination(expand_home(options.out)) if options.out else Destination.under(str(options.output_prefix))
     with scratch_folder() as scratch, suppress(ExportRefused):
-        outcome = Outcome(place, settings.options.max_findings, scratch / "pipes")
+        outcome = ExportResult(place, settings.options.max_findings, scratch / "pipes")
         try:
             resolved = _resolve(options.source, export_settings(options, settings, scratch), scratch, progress)
         except DamagedCopy as error:
@@ -80,7 +80,7 @@ class _Export:
         options: ExportOptions,
         plan: ExportPlan,
         layout: ExportLayout,
-        outcome: Outcome,
+        outcome: ExportResult,
         draft: Path,
         scratch: Path,
     ) -> None:

@@ -16,7 +16,7 @@ from mlx_dataprep.evaluation.summary import SUMMARY, read_summary
 from mlx_dataprep.frozen.manifest import is_sealed
 from mlx_dataprep.model.files import ModelFiles
 from mlx_dataprep.model.reference import ReferenceEngine
-from mlx_dataprep.preflight.weights import ADAPTER
+from mlx_dataprep.preflight.adapter_files import ADAPTER
 from mlx_dataprep.progress import Progress, ProgressCallback, reporting_to
 from mlx_dataprep.records import SPLITS, FrozenCopy, Json
 from mlx_dataprep.rules.row_settings import RowSettings

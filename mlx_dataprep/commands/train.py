@@ -15,9 +15,9 @@ from mlx_dataprep.errors import UsageError
 from mlx_dataprep.findings import plural
 from mlx_dataprep.model.files import fetch_weights
 from mlx_dataprep.objectives.shapes import CheaperSteps
+from mlx_dataprep.preflight.adapter_files import ADAPTER
 from mlx_dataprep.preflight.fit import fitted_text
 from mlx_dataprep.preflight.plan import Plan
-from mlx_dataprep.preflight.weights import ADAPTER
 from mlx_dataprep.progress import Progress, ProgressCallback, reporting_to
 from mlx_dataprep.runs.status import RunStatus, run_status
 from mlx_dataprep.settings.merge import Settings, load_settings

@@ -12,7 +12,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers, load_adapters
 from mlx_lm.utils import load_model
 
 from mlx_dataprep.errors import ModelError, first_line
-from mlx_dataprep.preflight.weights import ADAPTER_CONFIG
+from mlx_dataprep.preflight.adapter_files import ADAPTER_CONFIG
 
 
 def load(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mlx_dataprep.errors import OutputError
-from mlx_dataprep.preflight.weights import ADAPTER, ADAPTER_CONFIG
+from mlx_dataprep.preflight.adapter_files import ADAPTER, ADAPTER_CONFIG
 from mlx_dataprep.records import Json
 from mlx_dataprep.runs.folder import now
 from mlx_dataprep.storage.atomic import atomic_file

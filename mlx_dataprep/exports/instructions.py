@@ -8,10 +8,10 @@ import numpy as np
 
 from mlx_dataprep.exports.documents import INPUT_IDS, Documents
 from mlx_dataprep.exports.encoding import EMPTY, Tokenized, spot_checks
-from mlx_dataprep.findings import Fault
+from mlx_dataprep.findings import Fault, type_name
 from mlx_dataprep.formats.conversations import dialogue_turns, history
 from mlx_dataprep.formats.detect import looks_like
-from mlx_dataprep.formats.fields import Fields, Reading, Unconvertible, noun
+from mlx_dataprep.formats.fields import Fields, Reading, Unconvertible
 from mlx_dataprep.judging.parsing import read_example
 from mlx_dataprep.judging.row_rules import RowRules
 from mlx_dataprep.model.engine import Engine
@@ -43,7 +43,7 @@ class InstructionHandler:
 
     def read(self, record: Any) -> tuple[InstructionPrompt, list[Fault]]:
         if not isinstance(record, dict):
-            raise Unconvertible(f"The row is {noun(record)}, not an object.")
+            raise Unconvertible(f"The row is {type_name(record)}, not an object.")
         is_other = "instruction" not in record and looks_like(record, auto=True) not in (
             None,
             "text",

@@ -15,7 +15,7 @@ from mlx_dataprep.records import Manifest
 _LEFT_OUT = "The row is left out, and listed in the export's rejected.jsonl."
 
 
-class Outcome:
+class ExportResult:
     """The result of an export. Nothing was written unless `ok`."""
 
     def __init__(self, place: Destination, max_findings: int, pipe_copies: Path) -> None:

@@ -11,8 +11,8 @@ import numpy as np
 from mlx_dataprep.errors import UsageError, did_you_mean, import_extra
 from mlx_dataprep.exports.documents import Documents, Numbers
 from mlx_dataprep.exports.encoding import EMPTY, Tokenized, spot_checks
-from mlx_dataprep.findings import Fault, quoted
-from mlx_dataprep.formats.fields import Unconvertible, listed, noun
+from mlx_dataprep.findings import Fault, quoted, type_name
+from mlx_dataprep.formats.fields import Unconvertible, listed
 from mlx_dataprep.model.engine import Engine
 
 Texts = list[list[str]]  # a row's sequences, for each key
@@ -70,7 +70,7 @@ class TextHandler:
                 return [[text]], []
         record = {"text": record} if isinstance(record, str) else record
         if not isinstance(record, dict):
-            raise Unconvertible(f"The row is {noun(record)}, not an object.")
+            raise Unconvertible(f"The row is {type_name(record)}, not an object.")
         texts = [self._sequences(record, key) for key in self.keys]
         blank = [key for key, own in zip(self.keys, texts, strict=True) if all(map(str.isspace, own))]
         if not blank:
@@ -91,7 +91,7 @@ class TextHandler:
             value = []
         elif not (self.language and isinstance(value, list) and all(isinstance(item, str) for item in value)):
             hint = "Write a string, or use --drop invalid-record. A list of sentences needs --split-sentences."
-            raise Unconvertible(f"{quoted(key)} is {noun(value)}, not text.", hint)
+            raise Unconvertible(f"{quoted(key)} is {type_name(value)}, not text.", hint)
         return list(filter(None, value))
 
     def tokenize(self, engine: Engine, rows: list[Texts]) -> Tokenized:

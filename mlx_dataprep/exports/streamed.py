@@ -18,7 +18,7 @@ from mlx_dataprep.exports.documents import Documents, Written
 from mlx_dataprep.exports.encoding import EncodedBlock, Encoder, Handler, is_dropped
 from mlx_dataprep.exports.feed import Chunk, Feed, selected_chunks
 from mlx_dataprep.exports.layout import ExportLayout
-from mlx_dataprep.exports.outcome import Outcome
+from mlx_dataprep.exports.outcome import ExportResult
 from mlx_dataprep.findings import Fault
 from mlx_dataprep.frozen.manifest import REJECTED
 from mlx_dataprep.frozen.rejected import write_rejected
@@ -49,7 +49,7 @@ class Stream:
         rule_set: RuleSet,
         handler: Handler,
         layout: ExportLayout,
-        outcome: Outcome,
+        outcome: ExportResult,
         checked: Checked | None = None,
     ) -> None:
         self._resolved, self._layout, self._outcome, self._checked = resolved, layout, outcome, checked

@@ -26,7 +26,7 @@ MaskReading = tuple[bytes | None, int, int, int, Masked | None]
 _DIGITS_AS_LETTERS = str.maketrans("0123456789", "QRSTUVWXYZ")
 
 
-class Place(NamedTuple):
+class TemplatePlace(NamedTuple):
     """A place in the template's own text: a part, and the ids of the text before the place in that part."""
 
     part: int
@@ -45,7 +45,7 @@ class StockLayout:
     """The parts are the head that a row and its prompt share, its tail, and the prompt's tail unless constant."""
 
     filler: Filler
-    answer: Place | None  # where the last answer starts
+    answer: TemplatePlace | None  # where the last answer starts
     prompt: "array[int] | None"  # the ids of the prompt's constant tail
     is_masked: bool
     is_prefix: bool
@@ -69,8 +69,8 @@ class ExactLayout:
     """A part starts at the control token before each trained turn, and at that turn's stop token."""
 
     filler: Filler
-    answer: Place | None  # where the last answer starts
-    spans: list[tuple[Place, int]]  # where each trained turn starts, and its stop token's part
+    answer: TemplatePlace | None  # where the last answer starts
+    spans: list[tuple[TemplatePlace, int]]  # where each trained turn starts, and its stop token's part
     trains_all: bool
 
     def read(self, batch: Encoded, at: int) -> MaskReading:
@@ -153,12 +153,12 @@ def _prints_everything_in_place(sample: Rendering) -> bool:
     return all(prints_tool(tool, sample.template_text) for tool in sample.tools or ())
 
 
-def _place(engine: FastEngine, traced: str, edges: list[int], position: int | None) -> Place | None:
+def _place(engine: FastEngine, traced: str, edges: list[int], position: int | None) -> TemplatePlace | None:
     """The place of a position in a skeleton that is cut at `edges`. None if a text comes before it in its part."""
     part = bisect_right(edges, position or 0) - 1
     if position is None or PLACEHOLDER.search(traced, edges[part], position):
         return None
-    return Place(part, engine.encode_batch([traced[edges[part] : position]]).ids)
+    return TemplatePlace(part, engine.encode_batch([traced[edges[part] : position]]).ids)
 
 
 def _stock_layout(

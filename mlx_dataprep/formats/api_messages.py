@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from mlx_dataprep.findings import quoted
+from mlx_dataprep.findings import quoted, type_name
 from mlx_dataprep.formats.conversations import conversation_messages, structured_chat
-from mlx_dataprep.formats.fields import Fields, Unconvertible, as_json_text, as_text, noun, unpacked
+from mlx_dataprep.formats.fields import Fields, Unconvertible, as_json_text, as_text, unpacked
 from mlx_dataprep.formats.messages import MEDIA_HINT, message_of, read_messages
 from mlx_dataprep.formats.names import MESSAGES, SYSTEM
 from mlx_dataprep.formats.tools import json_objects
@@ -138,7 +138,7 @@ def _camel_case(value: Json) -> Json:
 def _parts(parts: Any, subject: str) -> Iterator[Json]:
     for part in parts if isinstance(parts, list) else [] if parts is None else [parts]:
         if not isinstance(part, str | dict):
-            raise Unconvertible(f"{subject} has a part that is {noun(part)}, not an object.")
+            raise Unconvertible(f"{subject} has a part that is {type_name(part)}, not an object.")
         part = {"text": part} if isinstance(part, str) else _camel_case(part)
         if media := next((key for key in _MEDIA_PARTS if key in part), None):
             raise Unconvertible(f"{subject} has a part of type {media!r}.", MEDIA_HINT, "unsupported-media")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from mlx_dataprep.errors import UsageError, closest, did_you_mean, first_line
-from mlx_dataprep.findings import Fault, quoted
+from mlx_dataprep.findings import Fault, quoted, type_name
 from mlx_dataprep.formats.detect import detect_type, kind_of, looks_like
 from mlx_dataprep.formats.fields import (
     Fields,
@@ -17,7 +17,6 @@ from mlx_dataprep.formats.fields import (
     as_switch,
     column_names,
     listed,
-    noun,
     unpacked,
 )
 from mlx_dataprep.formats.messages import MEDIA_FIELDS, MEDIA_HINT
@@ -161,7 +160,7 @@ class Converter:
         if isinstance(value, list | str):
             value = {"text" if isinstance(value, str) else reading.mapping.get("messages", "messages"): value}
         if not isinstance(value, dict):
-            raise Unconvertible(f"The row is {noun(value)}, not an object.")
+            raise Unconvertible(f"The row is {type_name(value)}, not an object.")
         fields = Fields(_with_message_lists(value) if isinstance(value, Cells) else value, reading)
         try:
             result = TYPES[name].convert(fields)
@@ -205,7 +204,7 @@ class Converter:
         for row in result if several else [result]:
             if not (name := looks_like(row, auto=True)):
                 raise Unconvertible(
-                    f"{self.type} returned {noun(row)} of no known type.", 'Return {"messages": [...]}.'
+                    f"{self.type} returned {type_name(row)} of no known type.", 'Return {"messages": [...]}.'
                 )
             rows += self._convert(row, name, reading)
         return rows

@@ -11,12 +11,11 @@ from functools import lru_cache
 from typing import Any
 from warnings import catch_warnings
 
-from mlx_dataprep.findings import Fault, quoted
+from mlx_dataprep.findings import Fault, quoted, type_name
 from mlx_dataprep.records import Json
 from mlx_dataprep.settings.dataset import fold
 from mlx_dataprep.sources.json_text import BadJson, SpelledFloat, parse_json
 
-_NOUNS = {dict: "an object", list: "a list", str: "text", bool: "true or false", type(None): "null"}
 # NumPy prints no comma between two objects.
 _STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|(?<=\})\s+(?=\{)""")
 _MAX_PRINTED = 2**20  # characters; Python's parser needs hundreds of bytes for each
@@ -159,7 +158,7 @@ class Fields:
 
     def child(self, item: Any, name: str) -> "Fields":
         if not isinstance(item, dict):
-            raise Unconvertible(f"An item of {quoted(name)} is {noun(item)}, not an object.")
+            raise Unconvertible(f"An item of {quoted(name)} is {type_name(item)}, not an object.")
         return Fields(item, self.reading, name)
 
     def lift(self, name: str) -> None:
@@ -187,10 +186,6 @@ class Fields:
                             self.reading.leave_out(f"{name}.{inner}")
 
 
-def noun(value: Any) -> str:
-    return _NOUNS.get(type(value), "an object" if isinstance(value, dict) else "a number")
-
-
 def listed(names: Any, limit: int = 12) -> str:
     shown = [quoted(name, 30) for name in list(names)[: limit + 1]]
     return ", ".join([*shown[:limit], "..."] if len(shown) > limit else shown) or "none"
@@ -203,7 +198,7 @@ def as_text(value: Any, name: str) -> str:
         return str(value).lower() if isinstance(value, bool) else str(value)  # a SpelledFloat stays as written
     inner = next(iter(value), "KEY") if isinstance(value, dict) else 0
     raise Unconvertible(
-        f"{quoted(name)} is {noun(value)}, not text.",
+        f"{quoted(name)} is {type_name(value)}, not text.",
         f"To read one part of it, add --map {name}=COLUMN.{str(inner)[:30]}, or write a custom type.",
     )
 
@@ -250,7 +245,7 @@ def python_literal(text: str) -> Any:
 def as_list(value: Any, name: str) -> list[Any]:
     value = unpacked(value, name)
     if value is not None and not isinstance(value, list):
-        raise Unconvertible(f"{quoted(name)} is {noun(value)}, not a list.")
+        raise Unconvertible(f"{quoted(name)} is {type_name(value)}, not a list.")
     return value or []
 
 

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from mlx_dataprep.findings import Fault, size_text
-from mlx_dataprep.formats.fields import LeftOut, Unconvertible, as_json_text, noun
+from mlx_dataprep.findings import Fault, size_text, type_name
+from mlx_dataprep.formats.fields import LeftOut, Unconvertible, as_json_text
 from mlx_dataprep.formats.message_store import message_store
 from mlx_dataprep.records import Json
 from mlx_dataprep.sources.raw import BadRow, RawRow, Row
@@ -25,7 +25,7 @@ def grouped(rows: Iterable[Row], grouping: Grouping, omitted: Counter[str], max_
                 continue
             try:
                 if not isinstance(row.value, dict):
-                    raise Unconvertible(f"The row is {noun(row.value)}, not an object.")
+                    raise Unconvertible(f"The row is {type_name(row.value)}, not an object.")
                 key, value = grouping.key(row)
                 store.add(key, row._replace(value=value))
             except LeftOut as left_out:

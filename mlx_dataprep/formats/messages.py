@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from mlx_dataprep.findings import quoted
+from mlx_dataprep.findings import quoted, type_name
 from mlx_dataprep.formats.fields import (
     Fields,
     MissingField,
@@ -12,7 +12,6 @@ from mlx_dataprep.formats.fields import (
     as_switch,
     as_text,
     listed,
-    noun,
 )
 from mlx_dataprep.formats.speakers import CALL, SKIP, count_skipped, role_of, unknown_speaker, with_weight
 from mlx_dataprep.formats.tools import link_calls, tool_calls
@@ -138,7 +137,7 @@ def _flatten(message: Message, parts: list[Any], number: int) -> None:
     for part in parts:
         part = {"text": part} if isinstance(part, str) else part
         if not isinstance(part, dict):
-            raise Unconvertible(f"Message {number} has a content part that is {noun(part)}, not an object.")
+            raise Unconvertible(f"Message {number} has a content part that is {type_name(part)}, not an object.")
         kind = str(part.get("type") or next(iter(part), ""))
         value = next((part[key] for key in ("text", "value", "content", kind) if part.get(key) is not None), None)
         if _MEDIA.search(kind):

@@ -5,7 +5,8 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
-from mlx_dataprep.formats.fields import Fields, Unconvertible, noun, unpacked
+from mlx_dataprep.findings import type_name
+from mlx_dataprep.formats.fields import Fields, Unconvertible, unpacked
 from mlx_dataprep.records import Json, Message
 from mlx_dataprep.sources.json_text import BadJson, parse_json
 
@@ -19,7 +20,7 @@ def json_objects(value: Any, name: str) -> list[Json]:
         raise Unconvertible(error.fault.message, "Write it as JSON.", "invalid-tool-call") from None
     for item in items:
         if not isinstance(item, dict):
-            raise Unconvertible(f"{name!r} holds {noun(item)}, not an object.", rule="invalid-tool-call")
+            raise Unconvertible(f"{name!r} holds {type_name(item)}, not an object.", rule="invalid-tool-call")
     return items
 
 

@@ -7,11 +7,11 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from mlx_dataprep.findings import Fault, Remedy, plural, quoted, size_text
+from mlx_dataprep.findings import Fault, Remedy, plural, quoted, size_text, type_name
 from mlx_dataprep.formats.chat_streams import as_turns, between_lost_turns, cut, is_lost, parse_gap
 from mlx_dataprep.formats.conversations import whole_exchanges
 from mlx_dataprep.formats.converter import Converter
-from mlx_dataprep.formats.fields import Fields, LeftOut, Unconvertible, as_json_text, column_names, noun
+from mlx_dataprep.formats.fields import Fields, LeftOut, Unconvertible, as_json_text, column_names
 from mlx_dataprep.formats.message_store import MessageStore, message_store
 from mlx_dataprep.formats.speaker_counts import SpeakerCounts
 from mlx_dataprep.formats.speakers import (
@@ -128,7 +128,7 @@ class TranscriptJoiner:
             if isinstance(row, RawRow):
                 try:
                     if not isinstance(row.value, dict):
-                        raise Unconvertible(f"The row is {noun(row.value)}, not an object.")
+                        raise Unconvertible(f"The row is {type_name(row.value)}, not an object.")
                     conversation, message = self._read(row)
                 except Unconvertible as error:
                     row = BadRow(error.fault.at(row.file, row.line), as_json_text(row.value).encode())

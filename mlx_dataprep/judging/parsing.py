@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mlx_dataprep.findings import Fault, Remedy, quoted
+from mlx_dataprep.findings import Fault, Remedy, quoted, type_name
 from mlx_dataprep.formats.detect import conversion, kind_of, looks_like
 from mlx_dataprep.formats.native import to_example
 from mlx_dataprep.judging.row_rules import RowRules
@@ -15,7 +15,6 @@ _ADDED_LATER = (
     *("gemini", "xlam", "glaive", "transcript", "classification", "responses", "traces", "batch", "chatgpt", "claude"),
     *("claude_code", "codex", "slack", "discord"),
 )
-_TYPE_NAMES = {dict: "an object", list: "a list", str: "text", bool: "true or false", type(None): "null"}
 
 
 def read_example(record: Any, rules: RowRules) -> tuple[Example | None, list[Fault]]:
@@ -31,10 +30,6 @@ def read_example(record: Any, rules: RowRules) -> tuple[Example | None, list[Fau
             return None, [_foreign(record) or fault if fault.rule == "foreign-format" else fault]
     is_broken = any(unrenderable_tools(messages, example.tools) for messages in conversations)
     return None if is_broken else example, rules.structure(example)
-
-
-def type_name(value: Any) -> str:
-    return _TYPE_NAMES.get(type(value), "a number")
 
 
 def _message_type_fault(messages: list[Any]) -> Fault | None:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from mlx_dataprep.findings import Fault, Remedy, size_text
 from mlx_dataprep.model.files import ModelFiles, has_weights
-from mlx_dataprep.preflight.weights import ADAPTER, ADAPTER_CONFIG, checkpoints, has_adapter, weight_files
+from mlx_dataprep.preflight.adapter_files import ADAPTER, ADAPTER_CONFIG, checkpoints, has_adapter
+from mlx_dataprep.preflight.weights import weight_files
 from mlx_dataprep.preflight.workload import Workload
 from mlx_dataprep.settings.merge import Settings
 

@@ -10,16 +10,10 @@ from typing import Any
 from mlx_dataprep.errors import closest, first_line, program
 from mlx_dataprep.findings import Fault, Remedy, plural, quoted
 from mlx_dataprep.model.files import WEIGHT_FILES, has_weights
+from mlx_dataprep.preflight.adapter_files import ADAPTER, ADAPTER_CONFIG
 from mlx_dataprep.preflight.memory import Blueprint, Tuning
 from mlx_dataprep.preflight.trainer_settings import located
-from mlx_dataprep.preflight.weights import (
-    ADAPTER,
-    ADAPTER_CONFIG,
-    damage,
-    is_lfs_pointer,
-    tensor_headers,
-    weight_files,
-)
+from mlx_dataprep.preflight.weights import damage, is_lfs_pointer, tensor_headers, weight_files
 from mlx_dataprep.preflight.workload import Workload
 from mlx_dataprep.settings.merge import Settings
 from mlx_dataprep.version import installed

@@ -1,8 +1,6 @@
 """Reads what the files of a model or an adapter say about its weights, without loading any."""
 
 import json
-import os
-import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,8 +11,6 @@ from mlx_dataprep.model.files import WEIGHT_FILES, ModelFiles, has_weights
 from mlx_dataprep.model.tensor_files import StoredTensor, stored_tensors
 from mlx_dataprep.storage.atomic import is_litter
 
-ADAPTER = "adapters.safetensors"
-ADAPTER_CONFIG = "adapter_config.json"
 _FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
@@ -57,16 +53,6 @@ def is_lfs_pointer(path: Path) -> bool:
 
 def weight_files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob(WEIGHT_FILES[0]) if path.is_file() and not is_litter(path.name))
-
-
-def checkpoints(folder: Path) -> dict[int, Path]:
-    """An adapter folder's numbered weights, by iteration."""
-    matches = [re.fullmatch(rf"([0-9]{{7,}})_{re.escape(ADAPTER)}", path.name) for path in folder.glob(f"*_{ADAPTER}")]
-    return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
-
-
-def has_adapter(folder: Path) -> bool:
-    return os.path.exists(folder / ADAPTER) or bool(checkpoints(folder))
 
 
 def stored_weights(model: ModelFiles) -> Stored:

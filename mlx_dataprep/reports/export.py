@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from mlx_dataprep.commands.show import Preview, Token, token_texts
-from mlx_dataprep.exports.outcome import Outcome
+from mlx_dataprep.exports.outcome import ExportResult
 from mlx_dataprep.exports.reading import Sequence
 from mlx_dataprep.findings import plural
 from mlx_dataprep.frozen.manifest import REJECTED
@@ -17,7 +17,7 @@ from mlx_dataprep.reports.terminal import finding_blocks, grid_lines
 from mlx_dataprep.reports.text import paint, paragraphs, printable
 
 
-def export_text(outcome: Outcome, colour: bool) -> str:
+def export_text(outcome: ExportResult, colour: bool) -> str:
     blocks = list(finding_blocks(outcome.report, colour))
     if outcome.ok:
         sections = [list(_notes(outcome)), grid_lines(_grid(outcome.manifest), 1), list(_closing(outcome))]
@@ -27,7 +27,7 @@ def export_text(outcome: Outcome, colour: bool) -> str:
     return "\n\n".join(blocks)
 
 
-def _notes(outcome: Outcome) -> Iterator[str]:
+def _notes(outcome: ExportResult) -> Iterator[str]:
     yield from outcome.notes
     if outcome.rejected:
         rules = ", ".join(f"{rule} {count:,}" for rule, count in outcome.dropped.items())
@@ -50,7 +50,7 @@ def _grid(manifest: Manifest) -> outline.Grid:
     return grid
 
 
-def _closing(outcome: Outcome) -> Iterator[str]:
+def _closing(outcome: ExportResult) -> Iterator[str]:
     manifest, path = outcome.manifest, str(outcome.place)
     details = [manifest["format"]]
     if manifest["dtype"] and (model := manifest["model"]):

@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 
 from mlx_dataprep.commands.train_result import TrainResult
 from mlx_dataprep.findings import plural, size_text
+from mlx_dataprep.preflight.adapter_files import ADAPTER
 from mlx_dataprep.preflight.fit import fitted_text
-from mlx_dataprep.preflight.weights import ADAPTER
 from mlx_dataprep.reports.curves import curves_text
 from mlx_dataprep.reports.run_commands import eval_command, resume_command, try_command
 from mlx_dataprep.reports.sweep import sweep_lines

@@ -24,7 +24,7 @@ from mlx_dataprep.records import Json
 if TYPE_CHECKING:
     from mlx_dataprep.rules.inputs import Row
 
-Check = TypeVar("Check", bound=Callable[[Any], Iterable[Any]])
+RuleFunction = TypeVar("RuleFunction", bound=Callable[[Any], Iterable[Any]])
 
 
 class Reads(Enum):
@@ -110,10 +110,10 @@ def declare(name: str, reads: Reads, level: Level, **details: Any) -> None:
     rules.cache_clear()
 
 
-def rule(reads: Reads, level: Level, **details: Any) -> Callable[[Check], Check]:
+def rule(reads: Reads, level: Level, **details: Any) -> Callable[[RuleFunction], RuleFunction]:
     """Add the decorated function to the registry. `details` are the other fields of `Rule`."""
 
-    def register(check: Check) -> Check:
+    def register(check: RuleFunction) -> RuleFunction:
         finds = " ".join((check.__doc__ or "").partition("\n\n")[0].split())
         declare(check.__name__.replace("_", "-"), reads, level, finds=finds, check=check, **details)
         return check

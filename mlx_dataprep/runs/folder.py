@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlx_dataprep.errors import SourceError, program
-from mlx_dataprep.preflight.weights import ADAPTER, ADAPTER_CONFIG, checkpoints, has_adapter
+from mlx_dataprep.preflight.adapter_files import ADAPTER, ADAPTER_CONFIG, checkpoints, has_adapter
 from mlx_dataprep.records import Json
 from mlx_dataprep.runs.record import RECORD, SCHEMA, Record, read_record, write_record
 from mlx_dataprep.runs.state import Best, State, read_state

@@ -11,7 +11,7 @@ from mlx_dataprep.frozen.manifest import MANIFEST, BadManifest, parse, read_smal
 from mlx_dataprep.frozen.verify import Verification, verify
 from mlx_dataprep.frozen.writer import DEFAULT_HOME
 from mlx_dataprep.model.files import ModelFiles
-from mlx_dataprep.preflight.weights import ADAPTER, ADAPTER_CONFIG
+from mlx_dataprep.preflight.adapter_files import ADAPTER, ADAPTER_CONFIG
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.records import Json
 from mlx_dataprep.runs.folder import RunFolder

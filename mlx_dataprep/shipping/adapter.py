@@ -9,7 +9,8 @@ import mlx.core as mx
 
 from mlx_dataprep.errors import SourceError
 from mlx_dataprep.model.files import ModelFiles
-from mlx_dataprep.preflight.weights import ADAPTER, ADAPTER_CONFIG, damage
+from mlx_dataprep.preflight.adapter_files import ADAPTER, ADAPTER_CONFIG
+from mlx_dataprep.preflight.weights import damage
 from mlx_dataprep.shipping.checkpoint import Checkpoint, Tensors, Weight
 
 

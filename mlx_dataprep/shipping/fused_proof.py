@@ -5,7 +5,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_dataprep.evaluation.fused import WeightsMatch, another_model
-from mlx_dataprep.preflight.weights import ADAPTER
+from mlx_dataprep.preflight.adapter_files import ADAPTER
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.runs.saved_run import SavedRun
 from mlx_dataprep.shipping.chat import ChatSetup

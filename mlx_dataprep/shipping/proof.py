@@ -12,7 +12,7 @@ from mlx_dataprep.shipping.agreement import Agreement
 from mlx_dataprep.shipping.chat import ChatSetup
 from mlx_dataprep.shipping.readings import LogProbs, ProofRow, Runtime
 
-Cause = Literal[
+MismatchCause = Literal[
     "another-base",
     "unreadable",
     "wrong-prompt",
@@ -33,7 +33,7 @@ _SURE = np.log(0.8)
 
 
 class Mismatch(NamedTuple):
-    cause: Cause
+    cause: MismatchCause
     message: str
     hint: str = ""
 
@@ -220,7 +220,7 @@ def _allowed_gap(found: Agreement, precision: Precision, *, is_exact: bool) -> f
 
 
 def _weights_mismatch(found: Agreement, allowed: float, precision: Precision, *, is_exact: bool) -> Mismatch | None:
-    cause: Cause = "too-coarse" if precision.is_quantized else "wrong-weights"
+    cause: MismatchCause = "too-coarse" if precision.is_quantized else "wrong-weights"
     at = f"At {precision.name}"
     if is_exact and found.rounding > _FAR:
         return Mismatch("another-base", _base_gap(found))

@@ -7,7 +7,7 @@ import numpy as np
 
 from mlx_dataprep.errors import ModelError, SourceError
 from mlx_dataprep.frozen.manifest import describe, seal
-from mlx_dataprep.preflight.weights import ADAPTER
+from mlx_dataprep.preflight.adapter_files import ADAPTER
 from mlx_dataprep.records import Json
 from mlx_dataprep.shipping.card import CARD, Provenance, model_card, public
 from mlx_dataprep.shipping.disk import require_room

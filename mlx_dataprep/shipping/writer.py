@@ -15,7 +15,7 @@ from mlx_dataprep.shipping.chat import ChatSetup
 from mlx_dataprep.shipping.checkpoint import Checkpoint
 from mlx_dataprep.shipping.options import FormatOptions
 from mlx_dataprep.shipping.original import find_original, first_difference
-from mlx_dataprep.shipping.proof import Cause, Mismatch, Precision
+from mlx_dataprep.shipping.proof import Mismatch, MismatchCause, Precision
 from mlx_dataprep.shipping.readback import read_model
 from mlx_dataprep.shipping.readings import LogProbs, ProofRow, Runtime
 
@@ -83,7 +83,7 @@ class Writer(ABC):
     def next_commands(self, folder: Path, precision: Precision) -> list[list[str]]:
         return [[program("hf"), "upload", self.cargo.name, str(folder), ".", "--private"]]
 
-    def hint(self, cause: Cause, precision: Precision) -> str:
+    def hint(self, cause: MismatchCause, precision: Precision) -> str:
         """The way forward from a failed proof."""
         serve = [program("mlx_lm.server"), "--model", str(self.cargo.trained.files.folder)]
         serve += ["--adapter-path", str(self.cargo.adapter.folder)]
@@ -119,7 +119,7 @@ class OriginalWriter(Writer):
     def control(self, scratch: Path, precision: Precision, rows: list[ProofRow]) -> LogProbs | None:
         return None if self._is_trained else read_model(self.base.load, rows, "the original model", self.progress)
 
-    def hint(self, cause: Cause, precision: Precision) -> str:
+    def hint(self, cause: MismatchCause, precision: Precision) -> str:
         if self._is_trained or cause not in ("another-base", "wrong-weights", "lost-adapter"):
             return super().hint(cause, precision)
         return f"The adapter does not carry over to {self.base.files.id}. Check --base, or use --format mlx."

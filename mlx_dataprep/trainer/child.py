@@ -16,12 +16,12 @@ from mlx_dataprep.errors import DataprepError, UsageError, first_line
 from mlx_dataprep.storage.scratch import scratch_folder
 from mlx_dataprep.trainer.environment import model_environment
 from mlx_dataprep.trainer.guard import Guard, NonFinite, Refused, UnknownTrainer
-from mlx_dataprep.trainer.job import RANK_FAILED, Cause, Job, decode
+from mlx_dataprep.trainer.job import RANK_FAILED, FailureCause, Job, decode
 from mlx_dataprep.trainer.process_memory import process_peak_bytes
 from mlx_dataprep.trainer.ranks import barrier, gather_numbers, share_file, verify_rank
 
 _PACKAGE = Path(__file__).parent.parent
-_CAUSES: dict[type, Cause] = {Refused: "setting", UnknownTrainer: "mlx-lm"}
+_CAUSES: dict[type, FailureCause] = {Refused: "setting", UnknownTrainer: "mlx-lm"}
 
 
 def main(job: Job) -> int:

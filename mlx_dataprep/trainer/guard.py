@@ -10,7 +10,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_dataprep.errors import UsageError
-from mlx_dataprep.preflight.weights import ADAPTER_CONFIG
+from mlx_dataprep.preflight.adapter_files import ADAPTER_CONFIG
 from mlx_dataprep.records import Json
 from mlx_dataprep.runs.folder import RunFolder, losses
 from mlx_dataprep.runs.state import State, all_finite, write_tensors

@@ -17,7 +17,7 @@ from mlx_dataprep.settings.trainer import Trainer
 T = TypeVar("T")
 # Failures that the supervisor acts on: a setting that this model cannot use, an mlx-lm that our loop cannot join, and
 # too little memory.
-Cause = Literal["setting", "mlx-lm", "memory"]
+FailureCause = Literal["setting", "mlx-lm", "memory"]
 
 # A rank other than the first may be on another machine, so it reports a failure by printing a line with this prefix.
 RANK_FAILED = "mlx-dataprep: rank"
@@ -107,7 +107,7 @@ class TrainerReport:
 
     outcome: Outcome = "running"
     message: str = ""
-    cause: Cause | None = None
+    cause: FailureCause | None = None
     progress: tuple[str, int, int, str] | None = None  # the work under way, how much is done, of how many, of what
     stopped_early: bool = False
     steps: CheaperSteps | None = None  # those that are taken

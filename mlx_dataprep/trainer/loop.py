@@ -12,7 +12,7 @@ import mlx.core as mx
 
 from mlx_dataprep.objectives.batch import Batch
 from mlx_dataprep.objectives.objective import Objective
-from mlx_dataprep.preflight.weights import ADAPTER
+from mlx_dataprep.preflight.adapter_files import ADAPTER
 from mlx_dataprep.runs.folder import checkpoint_name
 from mlx_dataprep.runs.state import Best, BestSoFar
 from mlx_dataprep.trainer.batch_order import BatchOrder

@@ -13,7 +13,7 @@ import mlx_lm
 import yaml
 from mlx_lm import lora
 
-from mlx_dataprep.preflight.weights import ADAPTER_CONFIG
+from mlx_dataprep.preflight.adapter_files import ADAPTER_CONFIG
 from mlx_dataprep.settings.command_line import recipe_only, trainer_flags
 from mlx_dataprep.trainer.guard import Guard, UnknownTrainer
 from mlx_dataprep.trainer.job import Job

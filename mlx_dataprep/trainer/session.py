@@ -14,8 +14,8 @@ from mlx_dataprep.objectives.checkpointing import checkpoint_layers
 from mlx_dataprep.objectives.comparison import refusals
 from mlx_dataprep.objectives.objective import Objective
 from mlx_dataprep.objectives.shapes import CheaperSteps
+from mlx_dataprep.preflight.adapter_files import ADAPTER
 from mlx_dataprep.preflight.layout import Batching
-from mlx_dataprep.preflight.weights import ADAPTER
 from mlx_dataprep.settings.merge import Settings
 from mlx_dataprep.trainer.batches import Batcher, StockBatcher
 from mlx_dataprep.trainer.guard import Refused

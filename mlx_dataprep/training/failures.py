@@ -5,7 +5,7 @@ import signal
 from dataclasses import replace
 
 from mlx_dataprep.trainer.environment import RELAX_WATCHDOG, UNFUSED_ATTENTION
-from mlx_dataprep.trainer.job import RANK_FAILED, Cause, Job, TrainerReport
+from mlx_dataprep.trainer.job import RANK_FAILED, FailureCause, Job, TrainerReport
 from mlx_dataprep.training.process import Exit
 
 _USE_LESS_MEMORY = (
@@ -48,7 +48,7 @@ def conclude(job: Job, report: TrainerReport, ended: Exit) -> TrainerReport:
     return replace(report, outcome="failed", message=message, cause=cause)
 
 
-def _explain(job: Job, report: TrainerReport, ended: Exit) -> tuple[str, Cause | None]:
+def _explain(job: Job, report: TrainerReport, ended: Exit) -> tuple[str, FailureCause | None]:
     printed = report.message + ended.tail
     for pattern, advice in _KNOWN.items():
         if re.search(pattern, printed):

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from mlx_dataprep.errors import SourceError, UsageError
-from mlx_dataprep.preflight.weights import ADAPTER
+from mlx_dataprep.preflight.adapter_files import ADAPTER
 from mlx_dataprep.progress import Progress
 from mlx_dataprep.records import Json
 from mlx_dataprep.runs.base_model import model_identity

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mlx_dataprep.errors import UsageError
-from mlx_dataprep.preflight.weights import ADAPTER
+from mlx_dataprep.preflight.adapter_files import ADAPTER
 from mlx_dataprep.runs.state import is_sound
 from mlx_dataprep.settings.merge import flag_name
 from mlx_dataprep.settings.options import Options

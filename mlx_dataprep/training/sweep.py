@@ -13,7 +13,7 @@ from dataclasses import replace
 import msgspec
 
 from mlx_dataprep.errors import SourceError, UsageError
-from mlx_dataprep.preflight.weights import ADAPTER_CONFIG
+from mlx_dataprep.preflight.adapter_files import ADAPTER_CONFIG
 from mlx_dataprep.progress import SILENT
 from mlx_dataprep.records import Json
 from mlx_dataprep.runs.folder import losses, now

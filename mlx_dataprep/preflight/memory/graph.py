@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
-Shape = tuple[int, ...]
+ArrayShape = tuple[int, ...]
 PARTS = ("weights", "training_state", "activations", "attention", "logits")
 # No model has arrays of this rank. Ranks from here up mark the nodes that are rewritten after the export.
 MARKED_RANK = 12
@@ -23,7 +23,7 @@ class Buffer:
 
 @dataclass(eq=False, slots=True)
 class Array:
-    shape: Shape
+    shape: ArrayShape
     item_size: int
     part: str  # one of PARTS
     source: "Operation | None" = None
@@ -67,7 +67,7 @@ class Graph:
     outputs: list[Array]
 
 
-def export(function: Callable[..., list[Any]], arguments: list[Any], part_of: Callable[[Shape], str]) -> Graph:
+def export(function: Callable[..., list[Any]], arguments: list[Any], part_of: Callable[[ArrayShape], str]) -> Graph:
     """Trace `function` without computing anything. Inputs and constants count as weights."""
     events: list[dict[str, Any]] = []
     mx.export_function(events.append, function, *arguments)

@@ -15,7 +15,7 @@ from unittest.mock import patch
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_dataprep.preflight.memory.graph import MARKED_RANK, Array, Graph, Operation, Shape
+from mlx_dataprep.preflight.memory.graph import MARKED_RANK, Array, ArrayShape, Graph, Operation
 
 KINDS = ("Attention", "CrossEntropy", "Norm", "RoPE", "DeltaKernel", "DeltaLoop")
 FIRST_FREE_RANK = MARKED_RANK + len(KINDS)
@@ -33,7 +33,7 @@ class Kernel:
     backward: Operation
 
 
-def placeholder(kind: str, inputs: list[Any], shape: Shape, dtype: Any) -> Any:
+def placeholder(kind: str, inputs: list[Any], shape: ArrayShape, dtype: Any) -> Any:
     """An array of `shape` that depends on `inputs`, and that `collapse` will recognise."""
     rank = MARKED_RANK + KINDS.index(kind)
     # Each input gets its own divisor, or the export would merge gradients of equal shape.

@@ -20,7 +20,7 @@ from mlx_dataprep.objectives.chunked_recurrence import delta_heads
 from mlx_dataprep.objectives.objective import Objective
 from mlx_dataprep.objectives.shapes import BatchShape
 from mlx_dataprep.preflight.memory.gated_delta import add_recurrence_costs, recurrence_of
-from mlx_dataprep.preflight.memory.graph import MARKED_RANK, Array, Graph, Operation, Shape, export
+from mlx_dataprep.preflight.memory.graph import MARKED_RANK, Array, ArrayShape, Graph, Operation, export
 from mlx_dataprep.preflight.memory.kernels import FIRST_FREE_RANK, collapse, metal_kernels
 from mlx_dataprep.preflight.memory.lazy_model import build, make_optimizer, tune
 from mlx_dataprep.preflight.memory.replay import replay
@@ -97,13 +97,13 @@ def _gather_mm(real: Any, tokens: Any, experts: Any, *indices: Any, **named: Any
     return real(tokens, experts, *indices, **named)
 
 
-def _score_shapes(shape: BatchShape) -> set[Shape]:
+def _score_shapes(shape: BatchShape) -> set[ArrayShape]:
     """The queries and keys of each call of the model."""
     inputs = shape.width - 1
     return {(shape.start, shape.start), (inputs - shape.start, inputs), (shape.tail, inputs + shape.tail)}
 
 
-def _part(scores: set[Shape], vocabulary: int, trainable: set[Shape], shape: Shape) -> str:
+def _part(scores: set[ArrayShape], vocabulary: int, trainable: set[ArrayShape], shape: ArrayShape) -> str:
     """Tell from an array's shape which part of the breakdown it belongs to."""
     if shape in trainable or shape[::-1] in trainable:
         return "training_state"

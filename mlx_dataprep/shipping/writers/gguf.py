@@ -11,7 +11,7 @@ from mlx_dataprep.shipping import llama_cpp
 from mlx_dataprep.shipping.gguf_adapter import ForeignTensor, Placement, place_matrices, write_adapter
 from mlx_dataprep.shipping.gguf_file import ADDS_START, GgufFile, chat_metadata
 from mlx_dataprep.shipping.modelfile import go_template, modelfile
-from mlx_dataprep.shipping.proof import Cause, Mismatch, Precision
+from mlx_dataprep.shipping.proof import Mismatch, MismatchCause, Precision
 from mlx_dataprep.shipping.readings import LogProbs, ProofRow, Runtime
 from mlx_dataprep.shipping.writer import Writer
 
@@ -130,7 +130,7 @@ class GgufWriter(Writer):
             ["ollama", "create", self.cargo.name, "-f", str(folder / _MODELFILE)],
         ]
 
-    def hint(self, cause: Cause, precision: Precision) -> str:
+    def hint(self, cause: MismatchCause, precision: Precision) -> str:
         if cause in ("another-base", "wrong-tokens"):
             return _OTHER_FILE
         if cause in ("too-coarse", "lost-adapter") and self._base_type != "F16":

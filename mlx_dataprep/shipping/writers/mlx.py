@@ -24,7 +24,7 @@ from mlx_dataprep.shipping.checkpoint import (
     write_json,
     write_shards,
 )
-from mlx_dataprep.shipping.proof import Cause, Precision
+from mlx_dataprep.shipping.proof import MismatchCause, Precision
 from mlx_dataprep.shipping.readback import FolderRuntime, read_model
 from mlx_dataprep.shipping.readings import LogProbs, ProofRow, Runtime
 from mlx_dataprep.shipping.writer import Writer
@@ -78,7 +78,7 @@ class MlxWriter(Writer):
         generate = [program("mlx_lm.generate"), "--model", str(folder), "--prompt", "Hello"]
         return [generate, *super().next_commands(folder, precision)]
 
-    def hint(self, cause: Cause, precision: Precision) -> str:
+    def hint(self, cause: MismatchCause, precision: Precision) -> str:
         if self.options.bits and precision.bits < 32 and cause in ("too-coarse", "lost-adapter", "wrong-weights"):
             return "Raise --bits, or leave it out to get the fewest that keep the gain."
         return super().hint(cause, precision)

@@ -10,7 +10,8 @@ from mlx.utils import tree_unflatten
 
 from mlx_dataprep.errors import ModelError
 from mlx_dataprep.model.files import ModelFiles
-from mlx_dataprep.preflight.weights import ADAPTER_CONFIG, damage
+from mlx_dataprep.preflight.adapter_files import ADAPTER_CONFIG
+from mlx_dataprep.preflight.weights import damage
 from mlx_dataprep.records import Json
 from mlx_dataprep.shipping.adapter import LowRank
 from mlx_dataprep.shipping.checkpoint import Tensors, write_json, write_shards
