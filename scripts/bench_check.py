@@ -5,12 +5,11 @@
 The parts:
   plain   a cold check of plain chats, for each --plain
   agent   a cold check of rows with tool calls and reasoning, under each mask, for each --agent
-  cpu     for a busy machine: CPU time of one cold check of each set, and of mlx-lm's loop on a sample, scaled up
   long    one row with ten times the messages or calls, on the first --agent model (or else the first --plain)
   short   a check without a model, a repeated check, and the commands that must start quickly
   large   ten times the first --plain data, with the memory of all processes
 
-`long` gives the least CPU time spent on the row. Every other figure but `cpu` is the wall time of a whole process.
+`long` gives the least CPU time spent on the row. Every other figure is the wall time of a whole process.
 mlx-lm's loop runs once over every row, and its token counts and offsets are compared with the check's.
 """
 
@@ -34,10 +33,9 @@ from typing import Any, NamedTuple
 import psutil
 
 COMMAND = [str(Path(sys.executable).with_name("mlx-dataprep"))]
-PARTS = ("plain", "agent", "cpu", "long", "short", "large")
+PARTS = ("plain", "agent", "long", "short", "large")
 MASKS = {"stock": ["--mask-prompt"], "exact": ["--train-on", "assistant"]}
 ENGINES = ("fastokens", "reference")
-SAMPLE_ROWS = 1000
 SMALL_RUN = ["--num-layers", "1"]
 # Rows over the limit fail a check, which then also looks for the flags that make it pass.
 OUTCOMES = {"": ["--overflow", "drop"], ", failing on its long rows": []}
@@ -127,24 +125,6 @@ def against_trainer(name: str, data: Path, model: str, masks: list[str], folder:
             result = f"{theirs.seconds / ours.seconds:.1f}x; {sum(same):,} of {len(same):,} rows equal"
             times = [f"{each.seconds:.1f} s ({each.cpu:.1f} s of CPU)" for each in (ours, theirs)]
             show(measure, times[0], f"mlx-lm {times[1]}", result)
-
-
-def cpu_times(data: Path, model: str, folder: Path) -> None:
-    from mlx_lm.tuner.datasets import ChatDataset
-    from mlx_lm.utils import load_tokenizer
-
-    dataset = ChatDataset([], load_tokenizer(model), mask_prompt=True)
-    with data.open("rb") as rows:
-        first, *sample = islice(rows, SAMPLE_ROWS + 1)
-    dataset.process(json.loads(first))  # compiles the template
-    start, size = time.process_time(), data.stat().st_size
-    for line in sample:
-        dataset.process(json.loads(line))
-    theirs = (time.process_time() - start) * size / sum(map(len, sample))
-    check = [*COMMAND, "check", data, "--model", model, *SMALL_RUN, *MASKS["stock"], "--overflow", "drop"]
-    ours = median(check, folder, 1, cold=True).cpu
-    measure = f"CPU time, {size / 1e6:.0f} MB, {Path(model).name}"
-    show(measure, f"{ours:.1f} s", f"mlx-lm {theirs:.0f} s, scaled", f"{theirs / ours:.1f}x")
 
 
 def many_messages(count: int) -> dict[str, Any]:
@@ -248,8 +228,6 @@ def main() -> None:
             against_trainer("plain chats", data, model, ["stock"], folder, repeats)
         for data, model in agent * ("agent" in options.only):
             against_trainer("agent rows", data, model, list(MASKS), folder, repeats)
-        for data, model in (plain + agent) * ("cpu" in options.only):
-            cpu_times(data, model, folder)
         if "short" in options.only and plain:
             short_commands(*plain[0], folder, repeats)
         if "large" in options.only and plain:
