@@ -63,7 +63,7 @@ def no_trained_tokens(size: Size) -> Iterator[Fault]:
     if size.tokens > settings.limit:
         yield Fault("no-trained-tokens", f"The limit of {settings.limit:,} tokens cuts the row before its answer.")
     elif settings.train_on or size.is_paired:
-        hint = "Give an answer weight 1, or use --drop no-trained-tokens."
+        hint = "Give an answer weight 1, check that the template prints it, or use --drop no-trained-tokens."
         yield Fault("no-trained-tokens", "No part of the row is marked for training.", hint)
     else:
         hint = "Use --train-on last for an exact mask, or --drop no-trained-tokens."
