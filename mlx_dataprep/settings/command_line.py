@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mlx_dataprep.settings.fields import about
-from mlx_dataprep.settings.merge import OPTION_FIELDS, TRAINER_FIELDS, flag_name
+from mlx_dataprep.settings.merge import FIELDS, OPTION_FIELDS, TRAINER_FIELDS, flag_name
 from mlx_dataprep.settings.trainer import Trainer
 
 
@@ -33,7 +33,7 @@ def as_flags(values: dict[str, Any]) -> list[str]:
 def with_flags(command: Sequence[str], flags: Sequence[str]) -> list[str]:
     """The command with these flags added, and without the earlier ones that they override."""
     overridden: dict[str, int] = {}  # each spelling, and how many words it takes
-    for name, declared in (OPTION_FIELDS | TRAINER_FIELDS).items():
+    for name, declared in FIELDS.items():
         own, opposite = flag_name(name), flag_name(f"no_{name}")
         if (own in flags or opposite in flags) and not isinstance(declared.default, tuple):
             overridden |= {own: 1 if "bool" in str(declared.type) else 2, opposite: 1}

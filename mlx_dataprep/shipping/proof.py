@@ -8,6 +8,7 @@ import numpy as np
 
 from mlx_dataprep.findings import plural
 from mlx_dataprep.model.engine import RenderError
+from mlx_dataprep.model.locate import function_of
 from mlx_dataprep.shipping.agreement import Agreement
 from mlx_dataprep.shipping.chat import ChatSetup
 from mlx_dataprep.shipping.readings import LogProbs, ProofRow, Runtime
@@ -191,7 +192,7 @@ def _loses_tools(row: ProofRow, chat: ChatSetup, runtime: Runtime) -> bool:
         text, _ = runtime.prompt(sent, row.tools)
     except RenderError:
         return True
-    names = (str(tool.get("function", tool).get("name")) for tool in row.tools or ())
+    names = (str(function_of(tool).get("name")) for tool in row.tools or ())
     return any(name in wanted and name not in text for name in names)
 
 
